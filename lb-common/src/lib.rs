@@ -1,0 +1,5 @@
+//! What the eBPF programs and the daemon must agree on, written once for both.
+#![no_std]
+
+pub mod hash;
+pub mod wire;

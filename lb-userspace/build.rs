@@ -1,0 +1,42 @@
+//! Builds the eBPF objects that the library embeds.
+
+use std::{env, fs, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+const TARGET: &str = "bpfel-unknown-none";
+const OBJECTS: [&str; 3] = ["balancer", "agent", "driver"];
+
+fn main() -> Result<()> {
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    build_ebpf(out_dir)
+}
+
+/// aya-build cannot select the v3 instruction set, which has atomics and 32-bit jumps.
+fn build_ebpf(out_dir: PathBuf) -> Result<()> {
+    for source in ["../lb-ebpf", "../lb-common"] {
+        println!("cargo::rerun-if-changed={source}");
+    }
+    // Beside the profiles' folders, so that check, clippy and every build share one result.
+    let target_dir = out_dir.ancestors().nth(4).context("OUT_DIR is too shallow")?.join("bpf");
+    let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::var("CARGO_CFG_TARGET_ARCH")?);
+    let flags = [&arch, "-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"];
+    let status = Command::new(env::var("CARGO")?)
+        .args(["build", "--package=lb-ebpf", "--bins", "--profile=ebpf", "-Zbuild-std=core"])
+        .args(["--target", TARGET, "--target-dir"])
+        .arg(&target_dir)
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()?;
+    ensure!(
+        status.success(),
+        "the eBPF programs did not build. They need rust-src and bpf-linker: \
+         `cargo xtask setup` installs both"
+    );
+    for object in OBJECTS {
+        let built = target_dir.join(TARGET).join("ebpf").join(object);
+        fs::copy(built, out_dir.join(object))?;
+    }
+    Ok(())
+}

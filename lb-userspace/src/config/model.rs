@@ -1,0 +1,201 @@
+//! A validated config, with every default filled in.
+
+use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+pub use lb_common::wire::Forward;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub node: Node,
+    pub fleet: Fleet,
+    pub services: BTreeMap<String, Service>,
+    pub pools: BTreeMap<String, Pool>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub interfaces: Vec<String>,
+    pub xdp_mode: XdpMode,
+    pub max_flows: u32,
+    pub max_nat_flows: u32,
+    /// The source ports of NAT. By default, the widest range that the host does not use itself.
+    pub nat_ports: Option<RangeInclusive<u16>>,
+    /// How long the flow table remembers an idle flow.
+    pub tcp_timeout: Duration,
+    pub udp_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum XdpMode {
+    #[default]
+    Native,
+    Generic,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Fleet {
+    /// Where agents accept tunnels from.
+    pub balancers: Vec<IpNet>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub listen: Vec<Listen>,
+    /// Ports that this service's ranges leave to the host.
+    pub except_ports: Vec<RangeInclusive<u16>>,
+    /// Pool names and their relative parts. More than one is a split.
+    pub pools: BTreeMap<String, u32>,
+    pub forward: Forward,
+    pub affinity: Affinity,
+    pub flow_table: bool,
+    pub announce: Announce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Listen {
+    pub address: IpAddr,
+    pub protocol: Protocol,
+    pub first_port: u16,
+    pub last_port: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(u8)]
+pub enum Protocol {
+    Tcp = lb_common::wire::protocol::TCP,
+    Udp = lb_common::wire::protocol::UDP,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Affinity {
+    #[default]
+    Flow,
+    Source {
+        timeout: Duration,
+    },
+    Quic,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Announce {
+    #[default]
+    None,
+    Address,
+    Route,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub backends: Vec<Backend>,
+    pub scheduler: Scheduler,
+    pub table_size: u32,
+    /// All must pass. `None` leaves the choice to the services' protocols; empty is no check.
+    pub checks: Option<Vec<Check>>,
+    pub passive: Option<Passive>,
+    pub slow_start: Duration,
+    pub drain_timeout: Duration,
+    pub all_down: AllDown,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backend {
+    pub address: BackendAddress,
+    pub weight: u32,
+    pub backup: bool,
+    /// The QUIC-LB server ID: 1 to 8 bytes, of one length throughout a service.
+    pub quic_id: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum BackendAddress {
+    Ip(Endpoint),
+    /// Looked up as SRV if it starts with an underscore, else as A and AAAA.
+    Name {
+        name: String,
+        port: Option<u16>,
+    },
+}
+
+/// One backend's identity within its pool. Only NAT sends to the port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Endpoint {
+    pub ip: IpAddr,
+    pub port: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scheduler {
+    #[default]
+    Maglev,
+    Ring {
+        virtual_nodes: u32,
+    },
+    RoundRobin,
+    Random,
+    LeastConnections,
+    LeastLatency,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AllDown {
+    #[default]
+    FailOpen,
+    Drop,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Check {
+    pub kind: CheckKind,
+    /// By default the backend's port under NAT, else the service's.
+    pub port: Option<u16>,
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub rise: u32,
+    pub fall: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum CheckKind {
+    Tcp,
+    Udp,
+    Ping,
+    Http(HttpCheck),
+    Grpc {
+        service: String,
+        host: Option<String>,
+        tls: Option<Tls>,
+    },
+    /// Asks for the A record of `query`; `expect` is text that the answer must hold.
+    Dns {
+        query: String,
+        expect: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HttpCheck {
+    pub method: String,
+    pub path: String,
+    pub host: Option<String>,
+    pub status: Vec<RangeInclusive<u16>>,
+    /// Text that the body must hold.
+    pub expect: Option<String>,
+    /// The field of a JSON reply that holds the backend's load or queue depth.
+    pub load_field: String,
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Tls {
+    /// The roots to trust, in place of the system's.
+    pub ca: Option<PathBuf>,
+}
+
+/// Ejection of backends whose clients cannot finish the handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Passive {
+    /// The length of a first ejection; each further one lasts longer.
+    pub eject_for: Duration,
+    pub max_ejected_percent: u8,
+}

@@ -1,0 +1,5 @@
+//! Lodestone's control plane. docs/architecture.md shows how the modules fit together.
+
+pub mod config;
+
+pub mod plan;

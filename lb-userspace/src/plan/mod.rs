@@ -1,0 +1,5 @@
+//! What the data path should do, as plain values. Uses neither aya nor tokio.
+
+mod model;
+
+pub use model::*;

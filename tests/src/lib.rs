@@ -1,0 +1,1 @@
+//! The namespace lab that the tests, the demo and the benchmarks share.
