@@ -2,4 +2,6 @@
 
 pub mod config;
 
+pub mod health;
+
 pub mod plan;
