@@ -9,7 +9,10 @@ use std::{
     sync::Arc,
 };
 
-use crate::config::{Endpoint, Service};
+use crate::{
+    config::{Endpoint, Service},
+    pool::Schedule,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -54,6 +57,7 @@ pub struct PoolPlan {
     /// Members first, in the order by which `schedule` numbers them; then those that
     /// were removed and still hold flows. One that is left out loses its flows at once.
     pub backends: Vec<BackendPlan>,
+    pub schedule: Schedule,
 }
 
 #[derive(Clone, Debug, PartialEq)]
