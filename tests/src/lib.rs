@@ -1,1 +1,23 @@
 //! The namespace lab that the tests, the demo and the benchmarks share.
+//!
+//! A [`Lab`] holds [`Host`]s that have no route out. [`Site`] wires the usual ones together.
+//! Everything needs root, and panics with the cause when it fails, as a test should.
+
+mod host;
+pub mod http;
+mod lab;
+mod process;
+mod product;
+mod servers;
+mod site;
+mod wait;
+mod wiring;
+
+pub use host::{Host, Output};
+pub use lab::Lab;
+pub use nix::sys::signal::Signal;
+pub use process::Process;
+pub use product::{Status, lodestone_binary};
+pub use servers::{Nginx, UdpEcho};
+pub use site::{DualStack, Family, Machine, ON_LINK_VIP, Site, SiteBuilder, VIP};
+pub use wait::{DEADLINE, wait_for, wait_until};
