@@ -1,11 +1,17 @@
 //! A validated config, with every default filled in.
 
-use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+    path::PathBuf,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 pub use lb_common::wire::Forward;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     pub node: Node,
     pub fleet: Fleet,
@@ -24,6 +30,8 @@ pub struct Node {
     /// How long the flow table remembers an idle flow.
     pub tcp_timeout: Duration,
     pub udp_timeout: Duration,
+    /// Where backends' names are looked up. Empty means the system's resolvers.
+    pub resolvers: Vec<SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
