@@ -1,7 +1,10 @@
 //! Everything that the choice of a backend depends on, as one small value.
 
 use super::round_robin;
-use crate::config::{Endpoint, Scheduler};
+use crate::config::{
+    Endpoint, Scheduler,
+    limits::{BACKENDS_IN_POOL, TABLE_SIZE},
+};
 
 /// Shares are counted in thousandths.
 pub const FULL_SHARE: u16 = 1000;
@@ -31,11 +34,11 @@ pub struct Entry {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ScheduleError {
-    #[error("the table size {0} is not a prime up to {MAX_TABLE_SIZE}")]
+    #[error("the table size {0} is not a prime up to {TABLE_SIZE}")]
     TableSize(u32),
-    #[error("{0} backends are more than the {MAX_MEMBERS} that a pool can hold")]
+    #[error("{0} backends are more than the {BACKENDS_IN_POOL} that a pool can hold")]
     TooManyMembers(usize),
-    #[error("the backend {} is listed twice", .0.ip)]
+    #[error("the backend {0} is listed twice")]
     Duplicate(Endpoint),
     #[error("the share {0} is more than {FULL_SHARE}")]
     Share(u16),
@@ -48,10 +51,10 @@ impl Schedule {
         table_size: u32,
         mut entries: Vec<Entry>,
     ) -> Result<Self, ScheduleError> {
-        if table_size > MAX_TABLE_SIZE || !is_prime(table_size) {
+        if table_size > TABLE_SIZE || !is_prime(table_size) {
             return Err(ScheduleError::TableSize(table_size));
         }
-        if entries.len() > MAX_MEMBERS {
+        if entries.len() > BACKENDS_IN_POOL {
             return Err(ScheduleError::TooManyMembers(entries.len()));
         }
         if let Some(entry) = entries.iter().find(|entry| entry.share > FULL_SHARE) {
@@ -131,9 +134,6 @@ impl Entry {
     }
 }
 
-const MAX_TABLE_SIZE: u32 = 655_373;
-const MAX_MEMBERS: usize = 4096;
-
-fn is_prime(number: u32) -> bool {
+pub fn is_prime(number: u32) -> bool {
     number >= 2 && (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor))
 }
