@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io,
     net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
-    os::{fd::AsRawFd, unix::process::CommandExt},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command},
     sync::Arc,
@@ -16,7 +16,10 @@ use nix::{
     sched::{CloneFlags, setns, unshare},
 };
 
-use crate::{DEADLINE, Lab, Process, lab::on_own_thread};
+use crate::{
+    DEADLINE, Lab, Process,
+    lab::{descriptor_path, on_own_thread},
+};
 
 /// A network namespace with its own /sys and its own BPF file system at /sys/fs/bpf.
 #[derive(Clone)]
@@ -222,8 +225,4 @@ fn new_namespaces() -> io::Result<(File, File)> {
     mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), NONE)?;
     mount(Some("bpf"), "/sys/fs/bpf", Some("bpf"), MsFlags::empty(), NONE)?;
     Ok((File::open("/proc/thread-self/ns/net")?, File::open("/proc/thread-self/ns/mnt")?))
-}
-
-fn descriptor_path(file: &File) -> String {
-    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
 }

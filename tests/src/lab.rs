@@ -2,7 +2,10 @@
 
 use std::{
     fs::{self, File},
-    os::unix::{fs::symlink, process::CommandExt},
+    os::{
+        fd::AsRawFd,
+        unix::{fs::symlink, process::CommandExt},
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::Arc,
@@ -53,6 +56,11 @@ impl Lab {
         &self.0.dir
     }
 
+    /// A path to the PID namespace, for `nsenter --pid`. What enters it ends with the lab.
+    pub fn pids_path(&self) -> String {
+        descriptor_path(&self.0.pids)
+    }
+
     pub(crate) fn pid_namespace(&self) -> &File {
         &self.0.pids
     }
@@ -62,6 +70,10 @@ impl Lab {
 pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+pub(crate) fn descriptor_path(file: &File) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
 }
 
 struct Keeper {

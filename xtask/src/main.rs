@@ -1,1 +1,86 @@
-fn main() {}
+//! `cargo xtask`. It builds with nothing but cargo, because it installs everything else.
+
+mod setup;
+mod shell;
+mod test;
+
+use std::{env, path::Path, process::ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::shell::{cargo, hand_over, lab_program, run};
+
+/// Sets up, demonstrates, tests and measures Lodestone. Each command installs what it lacks,
+/// and uses sudo only for system packages and for what runs in network namespaces.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install everything that the other commands need
+    Setup,
+    /// Balance real HTTP traffic in network namespaces, and drain and kill backends
+    Demo {
+        /// Leave it running afterwards, to play with
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Check formatting and lints, then run every test
+    Test {
+        /// Run only the tests whose names hold this text, and no lints
+        filter: Option<String>,
+    },
+    /// Time a packet through the XDP program; `bench --help` has the options
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+}
+
+fn main() -> ExitCode {
+    match perform(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn perform(task: Task) -> Result<()> {
+    env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
+    match task {
+        Task::Setup => {
+            setup::for_tests()?;
+            shell::say("Everything is installed");
+            Ok(())
+        }
+        Task::Demo { keep } => {
+            setup::for_demo()?;
+            run_lab_program("--bin demo", "demo", keep.then_some("--keep"))
+        }
+        Task::Test { filter } => {
+            setup::for_tests()?;
+            if filter.is_none() {
+                test::lint()?;
+            }
+            test::run_tests(filter.as_deref())
+        }
+        Task::Bench { options } => {
+            setup::for_benchmark()?;
+            run_lab_program("--example bench", "examples/bench", options.iter().map(String::as_str))
+        }
+    }
+}
+
+/// The dev profile serves the benchmark too: it times only eBPF, which is always optimised.
+fn run_lab_program<'a>(
+    target: &str,
+    file: &str,
+    options: impl IntoIterator<Item = &'a str>,
+) -> Result<()> {
+    shell::say("Building");
+    run(&mut cargo(&format!("build --workspace --bin lab-lodestone {target}")))?;
+    let program = env::current_exe()?.with_file_name(file);
+    hand_over(lab_program(&program)?.args(options))
+}

@@ -1,0 +1,38 @@
+//! `cargo xtask test`.
+
+use std::env::consts::ARCH;
+
+use anyhow::Result;
+
+use crate::shell::{cargo, cargo_as_root, run, say};
+
+/// Lab tests mostly wait, so many more of them run at once than there are cores.
+const LAB_THREADS: &str = "--test-threads=8";
+
+pub fn lint() -> Result<()> {
+    say("Checking the formatting");
+    run(&mut cargo("fmt --all --check"))?;
+
+    say("Linting for this machine");
+    run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+    run(&mut cargo("check --locked --workspace"))?;
+
+    say("Linting for eBPF");
+    run(cargo("clippy --locked --package lb-ebpf --lib --bins -Zbuild-std=core")
+        .args(["--target=bpfel-unknown-none", "--profile=ebpf", "--", "-D", "warnings"])
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", format!("--cfg=bpf_target_arch=\"{ARCH}\"")))
+}
+
+pub fn run_tests(filter: Option<&str>) -> Result<()> {
+    say("Building the tests");
+    run(&mut cargo("test --locked --workspace --no-run"))?;
+
+    say("Running the unit, property and doc tests");
+    run(cargo("test --workspace --no-fail-fast --quiet --lib").args(filter))?;
+    run(cargo("test --workspace --no-fail-fast --quiet --doc").args(filter))?;
+
+    say("Running the packet and network tests");
+    let mut lab_tests = cargo_as_root("test --workspace --no-fail-fast --test *")?;
+    run(lab_tests.args(filter).args(["--", LAB_THREADS]))
+}
