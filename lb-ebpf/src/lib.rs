@@ -1,6 +1,10 @@
 //! What the eBPF programs share. They also compile for the host, as empty
 //! executables, so that `cargo check` and clippy cover them like any other code.
 #![no_std]
+#![allow(unsafe_code, reason = "packet access")]
+
+pub mod frame;
+pub mod headers;
 
 /// Declares what every eBPF object needs: its licence and a panic handler.
 #[macro_export]

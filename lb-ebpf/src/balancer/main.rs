@@ -1,4 +1,43 @@
-#![cfg_attr(target_arch = "bpf", no_std, no_main)]
+//! The balancer: finds the service, picks the backend, and sends the packet on.
+#![cfg_attr(target_arch = "bpf", no_std, no_main, feature(asm_experimental_arch))]
 #![allow(unsafe_code, reason = "packet and map access")]
 
+mod choose;
+mod fast;
+mod flow_table;
+mod fragments;
+mod general;
+mod hand_off;
+mod host;
+mod icmp;
+mod maps;
+mod nat;
+mod punt;
+mod schedule;
+mod tunnel;
+
+use aya_ebpf::{bindings::xdp_action::XDP_ABORTED, macros::xdp, programs::XdpContext};
+
 lb_ebpf::program_preamble!();
+
+#[xdp(frags)]
+pub fn lodestone(ctx: XdpContext) -> u32 {
+    let number = maps::cpu_number();
+    let (Some(control), Some(cpu)) = (maps::control(), maps::cpu(number)) else {
+        return XDP_ABORTED;
+    };
+    match fast::balance(&ctx, control, cpu, number) {
+        Some(action) => action,
+        None => general::balance(ctx.ctx, control, cpu),
+    }
+}
+
+/// Never attached. The daemon calls it through the kernel's test run, for the slow path,
+/// probes and `explain`, and leaves its orders in a `Cpu` that no wire packet uses.
+#[xdp(frags)]
+pub fn lodestone_replay(ctx: XdpContext) -> u32 {
+    match (maps::control(), maps::cpu(maps::constants().replay_cpu)) {
+        (Some(control), Some(cpu)) => general::balance(ctx.ctx, control, cpu),
+        _ => XDP_ABORTED,
+    }
+}

@@ -1,0 +1,174 @@
+//! Finds, records and refreshes entries of the flow table.
+
+use lb_common::{
+    flows::{BUCKET_ENTRIES, FlowEntry, UNCONFIRMED_SECONDS, state},
+    hash::{Flow, slot},
+    maps::{BACKEND_CAPACITY, Backend, Cpu, PENDING_CAPACITY, Spending},
+    packet::Headers,
+    shared::Shared,
+    wire::protocol,
+};
+use lb_ebpf::headers::tcp;
+
+use crate::{general::Job, maps};
+
+/// As `packet.position`: the bucket is full of live, confirmed flows.
+pub const NOWHERE: u32 = u32::MAX;
+
+/// Whether a packet in a settled slot should visit the table all the same. Its entry
+/// could only confirm the owner, so past a budget the cache miss is skipped.
+#[inline(always)]
+pub fn wants(cpu: &Cpu, ip: &Headers, hash: u32) -> bool {
+    let exhausted_in = |spending| cpu.budgets[spending as usize].exhausted_in.get();
+    let exhausted_in = if ip.control & (tcp::SYN | tcp::FIN | tcp::RST) == 0 {
+        if pending(cpu, hash).get() == pending_tag(hash) {
+            return true;
+        }
+        exhausted_in(Spending::Refresh)
+    } else if tcp::opens(ip.control) {
+        exhausted_in(Spending::Open)
+    } else {
+        exhausted_in(Spending::Close)
+    };
+    exhausted_in != maps::jiffies() as u32
+}
+
+/// Charges a visit by any packet but a SYN to what [`wants`] consulted.
+#[inline(always)]
+pub fn note_visit(job: Job) {
+    let packet = job.packet();
+    if packet.ip.control & (tcp::SYN | tcp::FIN | tcp::RST) != 0 {
+        maps::spend(job.cpu, Spending::Close, packet.jiffy);
+    } else if pending(job.cpu, packet.hash).get() == pending_tag(packet.hash) {
+        pending(job.cpu, packet.hash).set(0);
+    } else {
+        maps::spend(job.cpu, Spending::Refresh, packet.jiffy);
+    }
+}
+
+/// The entry of `flow`, or zero. Sets `packet.position` to its place, or to the best one for it.
+#[inline(never)]
+pub fn find(job: Job, flow: &Flow, hash: u32) -> u64 {
+    let packet = job.packet();
+    let constants = maps::constants();
+    let number = slot((flow.keyed_hash(constants.secret) >> 32) as u32, constants.flow_buckets);
+    packet.position = NOWHERE;
+    let Some(bucket) = maps::FLOWS.get(number) else { return 0 };
+    let first = number * BUCKET_ENTRIES as u32;
+    for (offset, cell) in bucket.iter().enumerate() {
+        let entry = FlowEntry(cell.get());
+        if entry.hash() == hash && entry.0 != 0 {
+            packet.position = first + offset as u32;
+            return entry.0;
+        }
+    }
+    // The first free place, else the provisional entry that is closest to expiry.
+    packet.best = u32::MAX;
+    for (offset, cell) in bucket.iter().enumerate() {
+        core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
+        let entry = FlowEntry(cell.get());
+        let Some(left) = entry.seconds_left(packet.now) else {
+            packet.position = first + offset as u32;
+            break;
+        };
+        if entry.is_provisional() && left < packet.best {
+            (packet.position, packet.best) = (first + offset as u32, left);
+        }
+    }
+    0
+}
+
+/// Writes `entry` at `packet.position`, unless another CPU has put a confirmed flow there.
+#[inline(never)]
+pub fn store(job: Job, entry: u64) -> bool {
+    let packet = job.packet();
+    let Some(cell) = cell_at(packet.position) else { return false };
+    let old = FlowEntry(cell.get());
+    let is_own = old.hash() == FlowEntry(entry).hash();
+    let is_free = is_own || old.is_provisional() || old.seconds_left(packet.now).is_none();
+    old.0 == entry || is_free && cell.replace(old.0, entry)
+}
+
+/// Records the packet's flow with `packet.backend`, as provisional.
+#[inline(never)]
+pub fn record(job: Job, state: u8) -> bool {
+    let packet = job.packet();
+    let expiry = packet.now + lifetime(state);
+    if !store(job, FlowEntry::new(packet.hash, packet.backend, state, expiry).0) {
+        return false;
+    }
+    pending(job.cpu, packet.hash).set(pending_tag(packet.hash));
+    add_connections(job, 1);
+    if state == state::TCP_OPENING
+        && let Some(counter) = maps::backend_counter(job.cpu_number(), packet.backend)
+    {
+        counter.opened.add(1);
+    }
+    true
+}
+
+/// Moves `packet.entry` on by this packet. False if that changed nothing.
+#[inline(never)]
+pub fn refresh(job: Job) -> bool {
+    let packet = job.packet();
+    let old = FlowEntry(packet.entry);
+    let flags = packet.ip.control;
+    let state = if packet.flow.protocol != protocol::TCP.into() {
+        state::UDP_OPEN
+    } else if flags & (tcp::FIN | tcp::RST) != 0 || old.state() == state::TCP_CLOSING {
+        state::TCP_CLOSING
+    } else if flags & tcp::SYN != 0 {
+        old.state()
+    } else {
+        state::TCP_OPEN
+    };
+    let new = FlowEntry::new(old.hash(), old.backend(), state, packet.now + lifetime(state));
+    if new == old || !cell_at(packet.position).is_some_and(|cell| cell.replace(old.0, new.0)) {
+        return false;
+    }
+    if state == state::TCP_CLOSING && old.state() != state::TCP_CLOSING {
+        add_connections(job, -1);
+    }
+    if (old.state(), state) == (state::TCP_OPENING, state::TCP_OPEN)
+        && let Some(counter) = maps::backend_counter(job.cpu_number(), packet.backend)
+    {
+        counter.confirmed.add(1);
+    }
+    true
+}
+
+#[inline(always)]
+pub fn lifetime(state: u8) -> u32 {
+    match state {
+        state::TCP_OPEN => maps::constants().tcp_seconds,
+        state::UDP_OPEN | state::UDP_OPENING => maps::constants().udp_seconds,
+        _ => UNCONFIRMED_SECONDS,
+    }
+}
+
+/// A change lost to a race is put right by the next sweep.
+#[inline(always)]
+fn add_connections(job: Job, change: i64) {
+    let backend = job.packet().backend;
+    if maps::backend(job.control, backend).has(Backend::COUNTED) {
+        let connections = &job.control.connections[usize::from(backend) % BACKEND_CAPACITY];
+        let old = connections.get();
+        connections.replace(old, old.saturating_add_signed(change));
+    }
+}
+
+#[inline(always)]
+fn cell_at(position: u32) -> Option<&'static Shared<u64>> {
+    let bucket = maps::FLOWS.get(position / BUCKET_ENTRIES as u32)?;
+    Some(&bucket[position as usize % BUCKET_ENTRIES])
+}
+
+#[inline(always)]
+fn pending(cpu: &Cpu, hash: u32) -> &Shared<u8> {
+    &cpu.pending[hash as usize % PENDING_CAPACITY]
+}
+
+#[inline(always)]
+fn pending_tag(hash: u32) -> u8 {
+    (hash / PENDING_CAPACITY as u32) as u8 | 1
+}

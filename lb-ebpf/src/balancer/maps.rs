@@ -1,0 +1,205 @@
+//! The maps, and look-ups in them. All are arrays, whose look-ups the kernel inlines.
+
+use aya_ebpf::{
+    bindings::BPF_F_MMAPABLE,
+    helpers::{bpf_get_smp_processor_id, generated::bpf_jiffies64},
+    macros::map,
+    maps::{Array, RingBuf},
+};
+use lb_common::{
+    flows::{Bucket, Register},
+    index::{Entry, Key, Root},
+    maps::*,
+    nat::Session,
+    packet::PUNT_RING,
+    shared::Shared,
+};
+
+// The daemon sets the sizes that are 1 here.
+#[map]
+static CONTROL: Array<Control> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+static CPUS: Array<Cpu> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+static COUNTERS: Array<Counter> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+static ARENA: Array<Chunk> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static FLOWS: Array<Bucket> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SESSIONS: Array<Session> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+static REGISTER: Array<Register> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static PUNTS: RingBuf = RingBuf::with_byte_size(PUNT_RING, 0);
+
+#[unsafe(no_mangle)]
+static CONSTANTS: Constants = Constants {
+    secret: 0,
+    flow_buckets: 0,
+    nat_sessions: 0,
+    counters_per_cpu: 0,
+    first_service_counter: 0,
+    replay_cpu: 0,
+    jiffies_per_second: 0,
+    tcp_seconds: 0,
+    udp_seconds: 0,
+};
+
+#[inline(always)]
+pub fn constants() -> &'static Constants {
+    // The loader overwrites the zeros, so the compiler must not fold them.
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: the empty assembly returns the pointer unchanged.
+    unsafe {
+        let mut address = &raw const CONSTANTS;
+        core::arch::asm!("/* {0} */", inout(reg) address, options(pure, nomem, nostack));
+        &*address
+    }
+    #[cfg(not(target_arch = "bpf"))]
+    &CONSTANTS
+}
+
+#[inline(always)]
+pub fn control() -> Option<&'static Control> {
+    CONTROL.get(0)
+}
+
+#[inline(always)]
+pub fn cpu_number() -> u32 {
+    // SAFETY: the helper takes nothing and cannot fail.
+    unsafe { bpf_get_smp_processor_id() }
+}
+
+#[inline(always)]
+pub fn cpu(number: u32) -> Option<&'static Cpu> {
+    CPUS.get(number)
+}
+
+#[inline(always)]
+pub fn jiffies() -> u64 {
+    // SAFETY: the helper takes nothing and cannot fail.
+    unsafe { bpf_jiffies64() }
+}
+
+#[inline(always)]
+pub fn find<'a>(control: &'a Control, root: Root, key: &Key) -> Option<&'a Entry> {
+    let (pilot, position) = root.positions(key);
+    let position = position ^ control.pilots[root.half()][usize::from(pilot)].get();
+    // SAFETY: the daemon leaves a half alone until every reader has left it.
+    let entry = unsafe { &*control.entries[root.half()][usize::from(position)].as_ptr() };
+    key.matches(&entry.key).then_some(entry)
+}
+
+#[inline(always)]
+pub fn backend(control: &Control, number: u16) -> Backend {
+    control.backends[usize::from(number) % BACKEND_CAPACITY].get()
+}
+
+#[inline(always)]
+pub fn road(control: &Control, number: u16) -> &Road {
+    let road = &control.roads[backend(control, number).half()];
+    // SAFETY: the daemon leaves a road alone until every reader has left it.
+    unsafe { &*road[usize::from(number) % BACKEND_CAPACITY].as_ptr() }
+}
+
+#[inline(always)]
+pub fn pool(control: &Control, number: u16) -> &Pool {
+    &control.pools[usize::from(number) % POOL_CAPACITY]
+}
+
+#[inline(always)]
+pub fn cell(index: u32) -> Option<&'static Shared<u16>> {
+    let chunk = ARENA.get(index / CELLS_PER_CHUNK as u32)?;
+    Some(&chunk[index as usize % CELLS_PER_CHUNK])
+}
+
+/// Zero outside the arena: no backend, and no pool.
+#[inline(always)]
+pub fn read_cell(index: u32) -> u16 {
+    cell(index).map_or(0, Shared::get)
+}
+
+/// Sets bits in a cell without undoing what the daemon writes there at the same time.
+#[inline(always)]
+pub fn set_cell_bits(index: u32, bits: u16) {
+    let Some(chunk) = ARENA.get(index / CELLS_PER_CHUNK as u32) else { return };
+    // SAFETY: a chunk is a whole number of aligned words.
+    let words: &[Shared<u64>; CELLS_PER_CHUNK / 4] = unsafe { &*chunk.as_ptr().cast() };
+    let word = &words[index as usize % CELLS_PER_CHUNK / 4];
+    let old = word.get();
+    word.replace(old, old | u64::from(bits) << (index % 4 * 16));
+}
+
+/// In a span of sorted pairs, the first pair whose key is at least `key`.
+#[inline(never)]
+pub fn first_pair_from(pairs: Span, key: u32) -> u32 {
+    let (mut low, mut high) = (0, pairs.len() / 2);
+    for _ in 0..24 {
+        if low >= high {
+            break;
+        }
+        let middle = (low + high) / 2;
+        // Arithmetic in place of a branch gives the verifier one path, not 2^24.
+        let is_below = u32::from(read_cell(pairs.start() + middle * 2)).wrapping_sub(key) >> 31;
+        let below = opaque(is_below).wrapping_neg();
+        low += (middle + 1 - low) & below;
+        high -= (high - middle) & !below;
+    }
+    low
+}
+
+#[inline(always)]
+pub fn pair(pairs: Span, position: u32) -> Option<(u16, u16)> {
+    let first = pairs.start() + position * 2;
+    (position < pairs.len() / 2).then(|| (read_cell(first), read_cell(first + 1)))
+}
+
+#[inline(always)]
+pub fn backend_counter(cpu_number: u32, backend: u16) -> Option<&'static Counter> {
+    COUNTERS.get(cpu_number * constants().counters_per_cpu + u32::from(backend))
+}
+
+/// Adds a packet to its service's and its backend's totals.
+#[inline(always)]
+pub fn count(cpu_number: u32, service: u16, backend: u16, bytes: u32) {
+    let constants = constants();
+    let first = cpu_number * constants.counters_per_cpu;
+    for offset in [backend.into(), constants.first_service_counter + u32::from(service)] {
+        if let Some(counter) = COUNTERS.get(first + offset) {
+            counter.packets.add(1);
+            counter.bytes.add(bytes.into());
+        }
+    }
+}
+
+/// Takes one from this jiffy's budget, if any is left.
+#[inline(always)]
+pub fn spend(cpu: &Cpu, spending: Spending, jiffy: u32) -> bool {
+    let budget = &cpu.budgets[spending as usize];
+    if budget.jiffy.get() != jiffy {
+        budget.jiffy.set(jiffy);
+        budget.spent.set(0);
+    }
+    let spent = budget.spent.get();
+    if spent * constants().jiffies_per_second >= spending.per_second() {
+        budget.exhausted_in.set(jiffy);
+        return false;
+    }
+    budget.spent.set(spent + 1);
+    true
+}
+
+/// Hides a value's origin from the compiler.
+#[inline(always)]
+pub fn opaque(value: u32) -> u32 {
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: the empty assembly returns the value unchanged.
+    unsafe {
+        let mut value = u64::from(value);
+        core::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack));
+        value as u32
+    }
+    #[cfg(not(target_arch = "bpf"))]
+    value
+}
