@@ -84,6 +84,8 @@ impl FlowEntry {
 pub struct Register {
     pub secret: Shared<u64>,
     pub backends: [Shared<Identity>; crate::maps::BACKEND_CAPACITY],
+    /// XXH3 of a service's name, and of a pool that may hold its flows. Zeros end the list.
+    pub uses: [Shared<[u64; 2]>; 1 << 16],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -93,7 +95,7 @@ pub struct Identity {
     pub pool: u64,
     pub address: Address,
     pub port: u32,
-    /// 4 or 6; zero if the number is free.
+    /// 4 or 6; 0 if the number is free, and 1 while entries may still name it.
     pub family: u32,
 }
 

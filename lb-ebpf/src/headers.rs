@@ -222,8 +222,7 @@ fn skip_extension_headers(frame: Frame, ip: &mut Headers) {
     const FRAGMENT: u16 = 44;
     const DESTINATION: u16 = 60;
     for _ in 0..MAX_EXTENSION_HEADERS {
-        // Going through memory lets the verifier forget the path that led here.
-        core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
+        crate::verifier::forget();
         let kind = ip.flow.protocol;
         if !matches!(kind, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION) {
             return;

@@ -1,10 +1,12 @@
 //! What the eBPF programs share. They also compile for the host, as empty
 //! executables, so that `cargo check` and clippy cover them like any other code.
 #![no_std]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 #![allow(unsafe_code, reason = "packet access")]
 
 pub mod frame;
 pub mod headers;
+pub mod verifier;
 
 /// Declares what every eBPF object needs: its licence and a panic handler.
 #[macro_export]

@@ -65,7 +65,7 @@ pub fn find(job: Job, flow: &Flow, hash: u32) -> u64 {
     // The first free place, else the provisional entry that is closest to expiry.
     packet.best = u32::MAX;
     for (offset, cell) in bucket.iter().enumerate() {
-        core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
+        lb_ebpf::verifier::forget();
         let entry = FlowEntry(cell.get());
         let Some(left) = entry.seconds_left(packet.now) else {
             packet.position = first + offset as u32;

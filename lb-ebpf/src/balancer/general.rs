@@ -70,7 +70,7 @@ pub fn balance(ctx: *mut xdp_md, control: &Control, cpu: &Cpu) -> u32 {
     let packet = job.packet();
     packet.reason = reason as u8;
     if packet.order == order::WIRE {
-        cpu.reasons[maps::opaque(reason as u32) as usize % REASON_CAPACITY].add(1);
+        cpu.reasons[lb_ebpf::verifier::opaque(reason as u32) as usize % REASON_CAPACITY].add(1);
     }
     match reason.verdict() {
         Verdict::Forwarded | Verdict::Answered => {

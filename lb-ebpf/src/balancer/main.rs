@@ -1,5 +1,5 @@
 //! The balancer: finds the service, picks the backend, and sends the packet on.
-#![cfg_attr(target_arch = "bpf", no_std, no_main, feature(asm_experimental_arch))]
+#![cfg_attr(target_arch = "bpf", no_std, no_main)]
 #![allow(unsafe_code, reason = "packet and map access")]
 
 mod choose;

@@ -2,8 +2,9 @@
 
 use aya_ebpf::{
     bindings::BPF_F_MMAPABLE,
+    btf_maps,
     helpers::{bpf_get_smp_processor_id, generated::bpf_jiffies64},
-    macros::map,
+    macros::{btf_map, map},
     maps::{Array, RingBuf},
 };
 use lb_common::{
@@ -14,6 +15,7 @@ use lb_common::{
     packet::PUNT_RING,
     shared::Shared,
 };
+use lb_ebpf::verifier::{opaque, opaque_ref};
 
 // The daemon sets the sizes that are 1 here.
 #[map]
@@ -32,6 +34,9 @@ pub static SESSIONS: Array<Session> = Array::with_max_entries(1, BPF_F_MMAPABLE)
 static REGISTER: Array<Register> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static PUNTS: RingBuf = RingBuf::with_byte_size(PUNT_RING, 0);
+/// No program reads this. Writing to a map of maps makes the daemon wait for all running ones.
+#[btf_map]
+static GRACE: btf_maps::ArrayOfMaps<btf_maps::Array<u32, 1>, 1> = btf_maps::ArrayOfMaps::new();
 
 #[unsafe(no_mangle)]
 static CONSTANTS: Constants = Constants {
@@ -49,15 +54,7 @@ static CONSTANTS: Constants = Constants {
 #[inline(always)]
 pub fn constants() -> &'static Constants {
     // The loader overwrites the zeros, so the compiler must not fold them.
-    #[cfg(target_arch = "bpf")]
-    // SAFETY: the empty assembly returns the pointer unchanged.
-    unsafe {
-        let mut address = &raw const CONSTANTS;
-        core::arch::asm!("/* {0} */", inout(reg) address, options(pure, nomem, nostack));
-        &*address
-    }
-    #[cfg(not(target_arch = "bpf"))]
-    &CONSTANTS
+    opaque_ref(&CONSTANTS)
 }
 
 #[inline(always)]
@@ -188,18 +185,4 @@ pub fn spend(cpu: &Cpu, spending: Spending, jiffy: u32) -> bool {
     }
     budget.spent.set(spent + 1);
     true
-}
-
-/// Hides a value's origin from the compiler.
-#[inline(always)]
-pub fn opaque(value: u32) -> u32 {
-    #[cfg(target_arch = "bpf")]
-    // SAFETY: the empty assembly returns the value unchanged.
-    unsafe {
-        let mut value = u64::from(value);
-        core::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack));
-        value as u32
-    }
-    #[cfg(not(target_arch = "bpf"))]
-    value
 }

@@ -32,7 +32,7 @@ fn copy(ctx: *mut xdp_md, job: Job, kind: u32) -> bool {
     let punt: &mut Punt = unsafe { &mut *job.cpu.punt.as_ptr() };
     punt.header = PuntHeader { kind, receiver: packet.receiver, mtu: packet.mtu };
     // One less, then one more: every verifier then sees that the length is not zero.
-    let last = maps::opaque((packet.ip.start + packet.ip.length).wrapping_sub(1));
+    let last = lb_ebpf::verifier::opaque((packet.ip.start + packet.ip.length).wrapping_sub(1));
     if last >= MAX_PUNT as u32 {
         return false;
     }
