@@ -4,6 +4,10 @@ pub mod config;
 
 pub mod health;
 
+pub mod net;
+
 pub mod plan;
 
 pub mod pool;
+
+mod sys;

@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    ops::RangeInclusive,
     sync::Arc,
 };
 
@@ -30,6 +31,8 @@ pub struct Host {
     pub addresses: BTreeSet<IpAddr>,
     /// VIPs that double as the host's own address, because it has no other of that family.
     pub shared_vips: BTreeSet<IpAddr>,
+    /// The range that NAT hashes into, which stays put when the host binds a port. `None` without NAT.
+    pub nat_range: Option<RangeInclusive<u16>>,
     /// Source ports that NAT may use; none that the host or a service uses.
     pub nat_ports: BTreeSet<u16>,
 }

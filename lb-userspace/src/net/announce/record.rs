@@ -1,0 +1,66 @@
+//! Remembers on which interfaces this instance announces.
+//!
+//! A mark tells Lodestone's addresses and routes from the operator's. This file tells one
+//! instance's from another's, also when no daemon or config is at hand.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use atomic_write_file::AtomicWriteFile;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+pub(super) struct Record {
+    path: PathBuf,
+    pub interfaces: BTreeSet<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    interfaces: BTreeSet<String>,
+}
+
+impl Record {
+    pub fn read(state_dir: &Path) -> anyhow::Result<Self> {
+        let path = state_dir.join("announced.json");
+        let interfaces = read_interfaces(&path).with_context(|| {
+            format!("cannot read {}; remove it, and the next start writes it anew", path.display())
+        })?;
+        Ok(Self { path, interfaces })
+    }
+
+    pub fn set(&mut self, interfaces: BTreeSet<String>) -> anyhow::Result<()> {
+        if interfaces != self.interfaces {
+            self.write(&interfaces)
+                .with_context(|| format!("cannot write {}", self.path.display()))?;
+            self.interfaces = interfaces;
+        }
+        Ok(())
+    }
+
+    fn write(&self, interfaces: &BTreeSet<String>) -> io::Result<()> {
+        if interfaces.is_empty() {
+            return fs::remove_file(&self.path);
+        }
+        let stored = Stored { version: VERSION, interfaces: interfaces.clone() };
+        let mut file = AtomicWriteFile::open(&self.path)?;
+        file.write_all(&serde_json::to_vec(&stored)?)?;
+        file.commit()
+    }
+}
+
+fn read_interfaces(path: &Path) -> anyhow::Result<BTreeSet<String>> {
+    let stored: Stored = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeSet::new()),
+        other => serde_json::from_slice(&other?)?,
+    };
+    ensure!(stored.version == VERSION, "it has version {}, not {VERSION}", stored.version);
+    Ok(stored.interfaces)
+}

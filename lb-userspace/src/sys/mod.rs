@@ -1,0 +1,11 @@
+//! System calls that need `unsafe`, each behind a safe function.
+
+#![allow(unsafe_code)]
+
+pub mod ethtool;
+
+mod interface_request;
+
+pub mod packet_socket;
+
+pub mod readiness;
