@@ -173,3 +173,6 @@ fn usual_port(kind: &CheckKind) -> Option<u16> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests;
