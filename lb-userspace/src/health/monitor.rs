@@ -161,7 +161,10 @@ impl Monitor {
     fn stop_or_pass_on(&mut self, identity: &Identity) {
         let Some((identity, mut running)) = self.running.remove_entry(identity) else { return };
         let Some(heir) = running.watchers.last() else { return };
-        if !running.watchers.contains(&running.sender) {
+        let Watcher { pool, backend, .. } = &running.sender;
+        let first = Watcher { pool: pool.clone(), backend: *backend, probe: 0 };
+        let senders = first.clone()..=Watcher { probe: usize::MAX, ..first };
+        if running.watchers.range(senders).next().is_none() {
             running.sender = heir.clone();
             if let Target::Tunnel(_) = identity.0.target {
                 let probe = self.pools[&heir.pool][&heir.backend][heir.probe].clone();

@@ -2,7 +2,7 @@
 
 use std::{io::Write, path::PathBuf, thread};
 
-use lb_tests::{Nginx, wait_until};
+use lb_tests::Nginx;
 use lodestone::config::{HttpCheck, Tls};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, date_time_ymd,
@@ -123,7 +123,7 @@ fn grpc_asks_the_standard_health_service() {
         assert_eq!(verdict(grpc("", Some(&ca), "127.0.0.1:443")).await, "pass");
         assert_eq!(verdict(grpc("shop", None, SERVER)).await, "gRPC: NOT_SERVING");
         assert_eq!(verdict(grpc("x", None, SERVER)).await, "gRPC: unknown service \"x\"");
-        assert_eq!(verdict(grpc("", None, "127.0.0.1:81")).await, "gRPC: no health service");
+        assert_eq!(verdict(grpc("", None, "127.0.0.1:81")).await, "gRPC: the reply is plain HTTP 404");
         let not_grpc = verdict(grpc("", None, "127.0.0.1:80")).await;
         assert!(not_grpc.starts_with("gRPC: ") || not_grpc == "connection reset", "{not_grpc}");
     });
@@ -148,12 +148,8 @@ fn probes_leave_no_connection_behind_and_nothing_in_the_error_log() {
         }
     });
 
-    let sockets = |filter: &str| host.sh(&format!("ss -Htn {filter}")).lines().count();
-    wait_until("every connection is gone", || sockets("") == 0);
-    assert_eq!(sockets("state time-wait src 127.0.0.2"), 0);
-    // On loopback, nginx's FIN can come between a probe's FIN and its reset.
-    assert!(sockets("state time-wait dst 127.0.0.2") <= 2 * EACH);
-    eprintln!("TW {}", sockets("state time-wait dst 127.0.0.2"));
+    // With -a, this lists connections in TIME_WAIT too.
+    assert_eq!(host.sh("ss -Htna src 127.0.0.2 or dst 127.0.0.2"), "");
     let log = std::fs::read_to_string(log).unwrap();
     eprintln!("{log}");
     assert!(log.lines().all(|line| line.contains("[info]")), "{log}");

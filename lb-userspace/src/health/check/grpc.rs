@@ -6,11 +6,12 @@ use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, join},
 };
-use hyper::{Request, Uri, client::conn::http2, header, rt::Executor};
+use hyper::{Request, Response, Uri, body::Incoming, client::conn::http2, header, rt::Executor};
 use rustls::ClientConfig;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status, body::Body};
+use tower::BoxError;
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
@@ -43,7 +44,7 @@ pub async fn check(
     let transport = tower::service_fn(move |mut request: Request<Body>| {
         let agent = header::HeaderValue::from_static(USER_AGENT);
         request.headers_mut().insert(header::USER_AGENT, agent);
-        sender.send_request(request).boxed()
+        sender.send_request(request).map(only_grpc).boxed()
     });
     let mut client =
         HealthClient::with_origin(transport, origin).max_decoding_message_size(MAX_BODY);
@@ -56,6 +57,15 @@ pub async fn check(
             status => Err(Failure::Wrong(format!("gRPC: {}", status.as_str_name()))),
         },
         Err(status) => Err(failure(&status, service)),
+    }
+}
+
+/// tonic would try to decode a web server's error page.
+fn only_grpc(response: hyper::Result<Response<Incoming>>) -> Result<Response<Incoming>, BoxError> {
+    let response = response?;
+    match response.headers().get(header::CONTENT_TYPE) {
+        Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => Ok(response),
+        _ => Err(format!("the reply is plain HTTP {}", response.status().as_u16()).into()),
     }
 }
 

@@ -1,12 +1,12 @@
 //! What the `http` and `grpc` checks share: a connection, in TLS or not, and its closing.
 
-use std::{net::SocketAddr, pin::pin, sync::Arc};
+use std::{io, net::SocketAddr, pin::{Pin, pin}, sync::Arc, task::{Context, Poll}};
 
 use futures_util::{FutureExt, poll};
 use hyper::http::uri::Authority;
 use hyper_util::rt::TokioIo;
 use rustls::{ClientConfig, pki_types::ServerName};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{io::{AsyncRead, AsyncWrite, ReadBuf}, net::TcpStream};
 use tokio_rustls::TlsConnector;
 
 use super::{Attempt, Failure};
@@ -34,19 +34,19 @@ pub async fn connect(
     tls: Option<ClientConfig>,
     alpn: &str,
 ) -> Result<TokioIo<Box<dyn Stream>>, Failure> {
-    let Some(mut config) = tls else { return Ok(TokioIo::new(Box::new(attempt.tcp().await?))) };
+    let tcp = async { attempt.tcp().await.map(WithoutFin) };
+    let Some(mut config) = tls else { return Ok(TokioIo::new(Box::new(tcp.await?))) };
     let host = authority.host().trim_matches(['[', ']']);
     let name = ServerName::try_from(host.to_owned())
         .map_err(|error| Failure::Own(format!("host {host:?}: {error}")))?;
     config.alpn_protocols = vec![alpn.into()];
-    let handshake = TlsConnector::from(Arc::new(config)).connect(name, attempt.tcp().await?);
+    let handshake = TlsConnector::from(Arc::new(config)).connect(name, tcp.await?);
     let stream = handshake.await.map_err(|error| Failure::of_protocol("TLS", &error))?;
     Ok(TokioIo::new(Box::new(stream)))
 }
 
-/// Runs `request` while `connection` moves its bytes. The connection may then say goodbye, but
-/// not wait for a reply: the application reads an orderly end, and the reset behind it clears
-/// both kernels.
+/// Runs `request` while `connection` moves its bytes. The connection may then say goodbye in
+/// TLS and HTTP/2, which keeps servers' logs quiet, but not wait for a reply.
 pub async fn exchange<T>(connection: impl Future, request: impl Future<Output = T>) -> T {
     let mut connection = pin!(connection.fuse());
     let output = {
@@ -60,4 +60,27 @@ pub async fn exchange<T>(connection: impl Future, request: impl Future<Output = 
         let _ = poll!(&mut connection);
     }
     output
+}
+
+/// A connection that ends only by its reset. After a FIN, one side may be left in TIME_WAIT.
+struct WithoutFin(TcpStream);
+
+impl AsyncRead for WithoutFin {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for WithoutFin {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
 }
