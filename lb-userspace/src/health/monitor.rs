@@ -120,7 +120,7 @@ impl Monitor {
     /// Waits for a result, never one of a probe that has been replaced since. Cancel-safe.
     pub async fn recv(&mut self) -> Report {
         loop {
-            if let Some(report) = self.reports.pop_front() {
+            if let Some(report) = self.next_report() {
                 return report;
             }
             let finished = self.results.recv().await.expect("the monitor holds a sender");
@@ -133,7 +133,7 @@ impl Monitor {
             let finished = self.results.try_recv().ok()?;
             self.take(finished);
         }
-        self.reports.pop_front()
+        self.next_report()
     }
 
     /// Why this host cannot send one of a member's probes. Such a probe reports nothing.
@@ -141,6 +141,18 @@ impl Monitor {
         self.pools.get(pool)?.get(&backend)?.iter().find_map(|probe| {
             Some(self.running.get(&Identity::of(probe))?.fault.as_ref()?.0.as_str())
         })
+    }
+
+    /// Where a member has several probes, a reason says which one failed.
+    fn next_report(&mut self) -> Option<Report> {
+        let mut report = self.reports.pop_front()?;
+        let probes = &self.pools[&report.pool][&report.backend];
+        if let ProbeResult::Fail { reason, .. } = &mut report.outcome
+            && probes.len() > 1
+        {
+            *reason = format!("{reason} ({})", probes[report.probe]);
+        }
+        Some(report)
     }
 
     fn watch(&mut self, watcher: Watcher, probe: &Probe) {

@@ -19,7 +19,10 @@ fn tcp_tells_an_open_port_from_a_closed_one() {
         assert_eq!(host.block_on(async || verdict(probe(Tcp, address)).await), "pass");
         drop(listener);
         let closed = address.replace(":80", ":81");
-        assert_eq!(host.block_on(async || verdict(probe(Tcp, &closed)).await), "connection refused");
+        assert_eq!(
+            host.block_on(async || verdict(probe(Tcp, &closed)).await),
+            "connection refused"
+        );
     }
 }
 

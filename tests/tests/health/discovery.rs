@@ -11,7 +11,11 @@ const WEB: &str = "web.example";
 fn addresses_follow_the_records() {
     host().block_on(async || {
         let server = NameServer::start().await;
-        server.serve(&["web.example A 10.0.0.2", "web.example A 0.0.0.0", "web.example AAAA fd00::1"]);
+        server.serve(&[
+            "web.example A 10.0.0.2",
+            "web.example A 0.0.0.0",
+            "web.example AAAA fd00::1",
+        ]);
         let mut discovery = following(&server, WEB);
         assert!(discovery.is_pending(WEB));
         expect(&mut discovery, WEB, Some(80), "10.0.0.2:80, [fd00::1]:80").await;

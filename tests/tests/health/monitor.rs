@@ -46,6 +46,17 @@ fn a_change_sends_only_what_is_new() {
 }
 
 #[test]
+fn a_reason_names_its_probe_when_a_member_has_several() {
+    host().block_on(async || {
+        let (_, mut monitor) = recorded();
+        monitor.set("a", tunnelled("a", &[80, 81]));
+        let report = next(&mut monitor).await;
+        let expected = format!("connection refused (tcp to 203.0.113.10:{})", 80 + report.probe);
+        assert_eq!(show(&report.outcome), expected);
+    });
+}
+
+#[test]
 fn a_replaced_probe_stops_and_its_waiting_results_are_dropped() {
     let host = host();
     let _open = host.listen("127.0.0.1:80".parse().unwrap());

@@ -33,7 +33,8 @@ impl NameServer {
         tokio::spawn(async move {
             let mut query = [0; 1500];
             while let Ok((length, client)) = socket.recv_from(&mut query).await {
-                let reply = zone.lock().unwrap().answer(Message::from_vec(&query[..length]).unwrap());
+                let reply =
+                    zone.lock().unwrap().answer(Message::from_vec(&query[..length]).unwrap());
                 socket.send_to(&reply.to_vec().unwrap(), client).await.unwrap();
             }
         });
@@ -54,7 +55,8 @@ impl Zone {
     fn answer(&self, request: Message) -> Message {
         let query = request.queries[0].clone();
         let mut reply = Message::response(request.id, request.op_code);
-        let named: Vec<_> = self.records.iter().filter(|record| record.name == query.name).collect();
+        let named: Vec<_> =
+            self.records.iter().filter(|record| record.name == query.name).collect();
         match (self.failure)(query.query_type) {
             Some(code) => reply.metadata.response_code = code,
             None if named.is_empty() => reply.metadata.response_code = ResponseCode::NXDomain,

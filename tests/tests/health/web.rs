@@ -123,7 +123,7 @@ fn grpc_asks_the_standard_health_service() {
         assert_eq!(verdict(grpc("", Some(&ca), "127.0.0.1:443")).await, "pass");
         assert_eq!(verdict(grpc("shop", None, SERVER)).await, "gRPC: NOT_SERVING");
         assert_eq!(verdict(grpc("x", None, SERVER)).await, "gRPC: unknown service \"x\"");
-        assert_eq!(verdict(grpc("", None, "127.0.0.1:81")).await, "gRPC: the reply is plain HTTP 404");
+        assert_eq!(verdict(grpc("", None, "127.0.0.1:81")).await, "HTTP 404 is not a gRPC reply");
         let not_grpc = verdict(grpc("", None, "127.0.0.1:80")).await;
         assert!(not_grpc.starts_with("gRPC: ") || not_grpc == "connection reset", "{not_grpc}");
     });
@@ -151,7 +151,7 @@ fn probes_leave_no_connection_behind_and_nothing_in_the_error_log() {
     // With -a, this lists connections in TIME_WAIT too.
     assert_eq!(host.sh("ss -Htna src 127.0.0.2 or dst 127.0.0.2"), "");
     let log = std::fs::read_to_string(log).unwrap();
-    eprintln!("{log}");
+    assert!(log.contains("closed keepalive connection"), "{log}");
     assert!(log.lines().all(|line| line.contains("[info]")), "{log}");
 }
 

@@ -1,6 +1,6 @@
 //! The `grpc` check: a call to the standard health service.
 
-use std::error::Error;
+use std::{error::Error, io};
 
 use futures_util::{
     FutureExt, StreamExt,
@@ -11,7 +11,6 @@ use rustls::ClientConfig;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status, body::Body};
-use tower::BoxError;
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
@@ -61,11 +60,14 @@ pub async fn check(
 }
 
 /// tonic would try to decode a web server's error page.
-fn only_grpc(response: hyper::Result<Response<Incoming>>) -> Result<Response<Incoming>, BoxError> {
-    let response = response?;
+fn only_grpc(response: hyper::Result<Response<Incoming>>) -> io::Result<Response<Incoming>> {
+    let response = response.map_err(io::Error::other)?;
     match response.headers().get(header::CONTENT_TYPE) {
         Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => Ok(response),
-        _ => Err(format!("the reply is plain HTTP {}", response.status().as_u16()).into()),
+        _ => Err(io::Error::other(format!(
+            "HTTP {} is not a gRPC reply",
+            response.status().as_u16()
+        ))),
     }
 }
 

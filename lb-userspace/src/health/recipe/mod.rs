@@ -1,6 +1,12 @@
 //! Says which probes a pool needs. Pure.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{Target, Tunnel};
 use crate::config::{Check, CheckKind, Config, Endpoint, Forward, Listen, Protocol, Service};
@@ -114,6 +120,16 @@ impl Recipe {
             self.steps.iter().zip(&kinds).map(|(step, kind)| probe(backend, step, kind)).collect()
         };
         members.into_iter().map(|backend| (backend, probes_of(backend))).collect()
+    }
+}
+
+impl fmt::Display for Probe {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, address) = (self.kind.name(), self.target.address());
+        match self.port {
+            0 => write!(formatter, "{kind} to {address}"),
+            port => write!(formatter, "{kind} to {}", SocketAddr::new(address, port)),
+        }
     }
 }
 

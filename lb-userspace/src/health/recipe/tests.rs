@@ -98,7 +98,11 @@ fn config(services: &[(Forward, &[&str])], checks: Option<Vec<Check>>) -> Config
     }
 }
 
-fn probes(services: &[(Forward, &[&str])], checks: Option<Vec<Check>>, backend: &str) -> Vec<String> {
+fn probes(
+    services: &[(Forward, &[&str])],
+    checks: Option<Vec<Check>>,
+    backend: &str,
+) -> Vec<String> {
     show(&Recipe::new(&config(services, checks), "web", |_| true), backend, false)
 }
 
