@@ -168,7 +168,7 @@ impl Backend {
             cold,
             state: State::Unknown,
             share: 0,
-            treatment: Treatment::default(),
+            treatment: Treatment { takes_new: false, keeps_tcp: true, keeps_udp: true },
         }
     }
 
@@ -278,7 +278,7 @@ pub(super) struct Drain {
     pub idle: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Treatment {
     pub takes_new: bool,
     pub keeps_tcp: bool,

@@ -4,7 +4,7 @@
 //! Sending less lowers a backend's cost, late and steeply, so a plain inverse would swing.
 //! Costs are smoothed, small errors are left alone, and a backend's steps shrink whenever they
 //! reverse. Only ratios within the pool count, so overload everywhere changes nothing.
-//! All values here are natural logarithms.
+//! Costs, levels, errors and caution are natural logarithms.
 
 use std::{mem, time::Duration};
 
@@ -21,17 +21,30 @@ const DEAD_BAND: f64 = 0.25;
 /// A twentieth. The slowest backend keeps some traffic, so that its recovery shows.
 const LOWEST_LEVEL: f64 = -3.0;
 const LARGEST_STEP: f64 = 0.2;
-const SMALLEST_STEP: f64 = 0.005;
+/// Each reversal cuts a backend's steps to about a quarter, and each round restores a little.
+const SETBACK: f64 = 1.5;
+const RECOVERY: f64 = 0.01;
+const MOST_CAUTION: f64 = 6.0;
+/// Smaller moves are not worth rewriting the table for, and add up until they are.
+const SMALLEST_MOVE: f64 = 0.04;
+/// The number of rounds for which an error's trend is taken to go on.
+const FORESIGHT: f64 = 10.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Feedback {
     /// A probe has passed since the last round.
     measured: bool,
     cost: Option<f64>,
-    /// The share, from [`LOWEST_LEVEL`] to 0.
+    /// The share that it is heading for, from [`LOWEST_LEVEL`] to 0.
     level: f64,
-    /// The limit on the last step, with that step's sign.
-    stride: Option<f64>,
+    /// How far the level was from its target in the last round.
+    error: f64,
+    /// The sign of the last step.
+    direction: f64,
+    /// How much recent reversals have shortened its steps.
+    caution: f64,
+    /// The level that is in force.
+    applied: f64,
 }
 
 impl Feedback {
@@ -40,7 +53,7 @@ impl Feedback {
     }
 
     pub fn share(&self) -> u16 {
-        (self.level.exp() * f64::from(FULL_SHARE)).round() as u16
+        (self.applied.exp() * f64::from(FULL_SHARE)).round() as u16
     }
 
     fn smooth(&mut self, measured: f64) {
@@ -49,15 +62,18 @@ impl Feedback {
     }
 
     fn correct(&mut self, error: f64) {
-        if error.abs() < DEAD_BAND {
+        // A queue takes time to drain. Pushing on while it does would overshoot.
+        let trend = error - mem::replace(&mut self.error, error);
+        let foreseen = error + FORESIGHT * trend;
+        self.caution = (self.caution - RECOVERY).max(0.0);
+        if error.abs() < DEAD_BAND || foreseen * error.signum() < DEAD_BAND {
             return;
         }
-        let limit = match self.stride {
-            None => LARGEST_STEP,
-            Some(stride) if stride * error > 0.0 => (stride.abs() * 1.1).min(LARGEST_STEP),
-            Some(stride) => (stride.abs() / 4.0).max(SMALLEST_STEP),
-        };
-        self.stride = Some(limit.copysign(error));
+        if mem::replace(&mut self.direction, error.signum()) * error < 0.0 {
+            self.caution = (self.caution + SETBACK).min(MOST_CAUTION);
+        }
+        // One reversal is free: it is what a backend's recovery looks like.
+        let limit = LARGEST_STEP / (self.caution - SETBACK).max(0.0).exp();
         self.level += (error / 2.0).clamp(-limit, limit);
     }
 }
@@ -88,8 +104,12 @@ pub fn adjust(mut backends: Vec<&mut Backend>) {
     }
 
     let highest = known.iter().map(|(_, feedback)| feedback.level).fold(f64::MIN, f64::max);
-    for (_, feedback) in known {
+    for (_, feedback) in &mut known {
         feedback.level = (feedback.level - highest).max(LOWEST_LEVEL);
+    }
+    if known.iter().any(|(_, feedback)| (feedback.level - feedback.applied).abs() >= SMALLEST_MOVE)
+    {
+        known.into_iter().for_each(|(_, feedback)| feedback.applied = feedback.level);
     }
 }
 

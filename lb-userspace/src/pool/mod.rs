@@ -13,6 +13,8 @@ mod round_robin;
 mod schedule;
 mod slow_start;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use backend::{Backend, Flows, Member, State};
 pub use machine::{Changes, Event, Pool, Serving, Settings};

@@ -116,7 +116,7 @@ impl Pool {
 
     /// A drain or a removal is waiting for [`Pool::count_flows`].
     pub fn wants_flow_counts(&self) -> bool {
-        self.backends.iter().any(|backend| backend.drain.is_some() && !backend.is_idle())
+        self.backends.iter().any(|backend| backend.state == State::Draining)
     }
 
     /// When [`Pool::advance`] has work to do even without an input.
