@@ -21,7 +21,7 @@ fn main() {
 
 fn print_balance() {
     println!(
-        "| Table | Backends | Busiest | Busiest, 10% down | Moved: 10% down | Moved: one added |"
+        "| Table, slots | Backends | Busiest | Busiest, 10% down | Moved: 10% down | Moved: one added |"
     );
     println!("|---|---|---|---|---|---|");
     for (name, scheduler, size) in [
