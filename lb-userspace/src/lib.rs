@@ -10,4 +10,6 @@ pub mod plan;
 
 pub mod pool;
 
+pub mod store;
+
 mod sys;

@@ -186,6 +186,6 @@ impl Default for HttpCheck {
 
 impl Default for Passive {
     fn default() -> Self {
-        Self { eject_for: Duration::from_secs(30), max_ejected_percent: 30 }
+        Self { eject_for: Duration::from_secs(30), max_ejected_percent: 50 }
     }
 }

@@ -17,6 +17,7 @@ pub const POOLS_IN_SPLIT: usize = 6;
 pub const BACKENDS_IN_POOL: usize = 4096;
 pub const BACKENDS: usize = 32_000;
 pub const CHECKS_IN_POOL: usize = 8;
+pub const STATUSES: usize = 64;
 pub const WEIGHT: u32 = 65_535;
 pub const TABLE_SIZE: u32 = 655_373;
 pub const MIN_SLOTS_PER_BACKEND: usize = 2;

@@ -18,6 +18,8 @@ pub struct Place(pub(super) Vec<Step>);
 pub(super) enum Step {
     Key(String),
     Index(usize),
+    /// The key's own spelling, not its value.
+    KeyItself(String),
 }
 
 impl Problem {
@@ -40,6 +42,18 @@ impl Place {
         self
     }
 
+    pub(super) fn key_itself(mut self, key: &str) -> Self {
+        self.0.push(Step::KeyItself(key.to_owned()));
+        self
+    }
+
+    pub(super) fn key_at(&self, depth: usize) -> Option<&str> {
+        match self.0.get(depth)? {
+            Step::Key(key) | Step::KeyItself(key) => Some(key),
+            Step::Index(_) => None,
+        }
+    }
+
     pub fn index(mut self, index: usize) -> Self {
         self.0.push(Step::Index(index));
         self
@@ -50,8 +64,9 @@ impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for (position, step) in self.0.iter().enumerate() {
             match step {
-                Step::Key(key) if position == 0 => f.write_str(&excerpt(key))?,
-                Step::Key(key) => write!(f, ".{}", excerpt(key))?,
+                Step::Key(key) | Step::KeyItself(key) => {
+                    write!(f, "{}{}", if position == 0 { "" } else { "." }, excerpt(key))?;
+                }
                 Step::Index(index) => write!(f, "[{index}]")?,
             }
         }
@@ -62,6 +77,15 @@ impl fmt::Display for Place {
 /// A user's text, made safe to show in a message.
 pub(super) fn quote(text: &str) -> String {
     format!("`{}`", excerpt(text))
+}
+
+/// Refuses a count beyond its limit.
+pub(super) fn at_most(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
+    if count <= limit {
+        return Ok(());
+    }
+    let cause = format!("{count} {what} are more than the limit of {limit}");
+    Err(Problem::new(cause, format!("remove at least {}", count - limit)))
 }
 
 /// The fix for a word that is not among `choices`: the nearest one, or else a list.

@@ -1,0 +1,100 @@
+//! Turns TOML into a `Config`, checking each value by itself. `rules` checks them together.
+//!
+//! A new key needs an entry in its table's `KEYS`, a line in that table's function, and one in `diff`.
+
+mod check;
+mod node;
+mod pool;
+mod reader;
+mod service;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use reader::{Result, Table, Value};
+use toml::de::DeTable;
+
+use super::{
+    Config, Problem, Protocol, limits,
+    problem::{at_most, quote},
+};
+
+const KEYS: &[&str] = &["node", "fleet", "service", "pool"];
+
+pub fn config<'a>(root: &'a DeTable<'a>) -> Result<Config> {
+    if root.is_empty() {
+        let fix = "write at least [node], a [service.NAME] and its [pool.NAME]";
+        return Err(Problem::new("the config is empty", fix));
+    }
+    let root = Table::root(root).only(KEYS)?;
+    let services = root.or("service", BTreeMap::new(), |value| {
+        named(value, limits::LISTENS, "services", |_, value| service::service(value))
+    })?;
+    let tcp_pools: BTreeSet<_> = services
+        .values()
+        .filter(|service| service.listen.iter().any(|listen| listen.protocol == Protocol::Tcp))
+        .flat_map(|service| service.pools.keys().map(String::as_str))
+        .collect();
+    let used_pools: BTreeSet<_> =
+        services.values().flat_map(|service| service.pools.keys().map(String::as_str)).collect();
+    let pools = root.or("pool", BTreeMap::new(), |value| {
+        named(value, limits::POOLS, "pools", |name, value| {
+            let udp_only = used_pools.contains(name) && !tcp_pools.contains(name);
+            pool::pool(value, if udp_only { Protocol::Udp } else { Protocol::Tcp })
+        })
+    })?;
+    let fleet = root.optional("fleet", node::fleet)?.unwrap_or_default();
+    let node = root.optional("node", node::node)?.ok_or_else(|| {
+        Problem::new("[node] is missing", "add it, and under it interfaces = [\"eth0\"]")
+    })?;
+    Ok(Config { node, fleet, services, pools })
+}
+
+/// Reads a table whose keys are names that the user chose.
+fn named<T>(
+    value: &Value,
+    limit: usize,
+    what: &str,
+    read: impl Fn(&str, &Value) -> Result<T>,
+) -> Result<BTreeMap<String, T>> {
+    let table = value.any_table()?;
+    at_most(table.keys().len(), limit, what).map_err(|problem| value.here(problem))?;
+    let entry = |name: &str| {
+        let is_valid = name.len() <= limits::NAME_LENGTH
+            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        if !is_valid {
+            let fix = format!(
+                "use up to {} ASCII letters, digits, `-`, `_` and `.`, starting with a letter or digit",
+                limits::NAME_LENGTH
+            );
+            return Err(table.refuse_key(
+                name,
+                format!("{} is not a valid name", quote(name)),
+                fix,
+            ));
+        }
+        Ok((name.to_owned(), read(name, &table.required(name, "{}")?)?))
+    };
+    table.keys().map(entry).collect()
+}
+
+/// Opens `[kind.NAME]`, and tells a header that lacks its name from other mistakes.
+fn section<'a>(value: &Value<'a>, kind: &str, keys: &[&str]) -> Result<Table<'a>> {
+    if !value.is_table() {
+        let cause = format!("this setting belongs to no {kind}");
+        return Err(value.refuse(cause, format!("name it in the header, such as [{kind}.web]")));
+    }
+    value.table(keys)
+}
+
+/// Where a key that was found in the wrong table belongs.
+fn home_of(key: &str) -> Option<&'static str> {
+    let homes = [
+        (node::KEYS, "[node]"),
+        (node::FLEET_KEYS, "[fleet]"),
+        (service::KEYS, "[service.NAME]"),
+        (pool::KEYS, "[pool.NAME]"),
+        (check::KEYS, "a pool's `check`"),
+    ];
+    homes.into_iter().find(|(keys, _)| keys.contains(&key)).map(|(_, home)| home)
+}

@@ -1,0 +1,104 @@
+//! `[node]` and `[fleet]`.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use ipnet::IpNet;
+
+use super::reader::{Result, Value};
+use crate::config::{Endpoint, Fleet, Node, Problem, limits, problem::quote};
+
+pub const KEYS: &[&str] = &[
+    "interfaces",
+    "xdp_mode",
+    "max_flows",
+    "max_nat_flows",
+    "nat_ports",
+    "tcp_timeout",
+    "udp_timeout",
+    "resolvers",
+];
+pub const FLEET_KEYS: &[&str] = &["balancers"];
+
+pub fn node(value: &Value) -> Result<Node> {
+    let table = value.table(KEYS)?;
+    let default = Node::default();
+    Ok(Node {
+        interfaces: interfaces(&table.required("interfaces", "[\"eth0\"]")?)?,
+        xdp_mode: table.or("xdp_mode", default.xdp_mode, Value::keyword)?,
+        max_flows: table.or("max_flows", default.max_flows, |v| v.number(1..=limits::FLOWS))?,
+        max_nat_flows: table
+            .or("max_nat_flows", default.max_nat_flows, |v| v.number(1..=limits::NAT_FLOWS))?,
+        nat_ports: table.optional("nat_ports", Value::ports)?,
+        tcp_timeout: table.or("tcp_timeout", default.tcp_timeout, flow_timeout)?,
+        udp_timeout: table.or("udp_timeout", default.udp_timeout, flow_timeout)?,
+        resolvers: table.or("resolvers", default.resolvers, |v| {
+            v.list(limits::RESOLVERS, "resolvers", resolver)
+        })?,
+    })
+}
+
+pub fn fleet(value: &Value) -> Result<Fleet> {
+    let balancers = value.table(FLEET_KEYS)?.or("balancers", Vec::new(), |value| {
+        value.list(limits::BALANCERS, "balancers", |value| value.with(balancer))
+    })?;
+    Ok(Fleet { balancers })
+}
+
+pub fn flow_timeout(value: &Value) -> Result<Duration> {
+    value.duration(Duration::from_secs(1)..=limits::FLOW_TIMEOUT).map_err(|mut problem| {
+        problem.fix += ", as the flow table holds no other";
+        problem
+    })
+}
+
+fn interfaces(value: &Value) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    value.list(limits::INTERFACES, "interfaces", |value| {
+        let name = value.text()?.to_owned();
+        // The kernel's own rule, from dev_valid_name().
+        let is_banned = |c: char| c.is_whitespace() || c.is_control() || "/:".contains(c);
+        if !(1..=15).contains(&name.len()) || name.contains(is_banned) {
+            let cause = format!("{} is not an interface name", quote(&name));
+            return Err(value.refuse(cause, "write one name that `ip link` shows, such as eth0"));
+        }
+        if names.contains(&name) {
+            return Err(value.refuse(format!("{} is listed twice", quote(&name)), "remove one"));
+        }
+        names.push(name);
+        Ok(())
+    })?;
+    if names.is_empty() {
+        return Err(value.refuse("no interface is named", "name the one that traffic arrives on"));
+    }
+    Ok(names)
+}
+
+fn resolver(value: &Value) -> Result<SocketAddr> {
+    let Endpoint { ip, port } = value.parse()?;
+    Ok(SocketAddr::new(ip, port.unwrap_or(53)))
+}
+
+fn balancer(text: &str) -> Result<IpNet> {
+    let prefix =
+        text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| ip.to_canonical().into()));
+    let prefix: IpNet = prefix.map_err(|_| {
+        let cause = format!("{} is neither an address nor a prefix", quote(text));
+        Problem::new(cause, "write one such as 10.0.1.1 or 10.0.1.0/24")
+    })?;
+    let (address, network) = (prefix.addr(), prefix.trunc());
+    if prefix.prefix_len() == 0 || prefix == IpNet::from(address) && address.is_unspecified() {
+        let cause = format!(
+            "{} names no particular host, and agents must not take tunnels from anyone",
+            quote(text)
+        );
+        return Err(Problem::new(cause, "list the balancers' own addresses, or their subnet"));
+    }
+    if prefix != network {
+        let fix = format!("write {address} for that host, or {network} for its whole subnet");
+        return Err(Problem::new(format!("{prefix} could mean a host or a subnet"), fix));
+    }
+    Ok(prefix)
+}
