@@ -16,7 +16,7 @@ use tokio::{
 
 use self::lookup::{Found, Lookup};
 use super::{Task, text::one_line};
-use crate::config::{BackendAddress, Endpoint};
+use crate::config::{BackendAddress, Endpoint, Resolved};
 
 const MIN_REFRESH: Duration = Duration::from_secs(1);
 const MAX_REFRESH: Duration = Duration::from_secs(300);
@@ -30,13 +30,6 @@ pub struct Discovery {
     turns: Arc<Semaphore>,
     sender: mpsc::Sender<Update>,
     updates: mpsc::Receiver<Update>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Resolved {
-    pub endpoint: Endpoint,
-    pub weight: Option<u32>,
-    pub backup: bool,
 }
 
 struct Followed {
