@@ -2,7 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{hash::Flow, maps::Link, shared::Shared};
+use crate::{
+    hash::{Flow, slot},
+    maps::{Constants, Link},
+    shared::Shared,
+};
 
 /// One translated flow. It sits where the hash of its reply leads, so replies find it
 /// at once. It outlives the daemon, so this is a stored format.
@@ -17,6 +21,19 @@ pub struct Session {
     pub inside: Shared<Flow>,
     /// The way that the client's last packet came, reversed.
     pub back: Shared<Link>,
+}
+
+impl Session {
+    /// The number of the session for a flow from the balancer to a backend.
+    #[inline(always)]
+    pub fn place(inside: &Flow, constants: &Constants) -> u32 {
+        slot((inside.keyed_hash(constants.secret) >> 32) as u32, constants.nat_sessions)
+    }
+
+    #[inline(always)]
+    pub fn is_live(&self, now: u32) -> bool {
+        (self.lease.get() >> 32) as u32 >= now
+    }
 }
 
 /// Bits of [`Session::lease`].

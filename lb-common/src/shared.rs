@@ -33,6 +33,21 @@ impl<T: Pod> Shared<T> {
         unsafe { self.0.get().write_volatile(value) }
     }
 
+    /// Copies `values` into cells that nothing leads a reader to.
+    pub fn fill(cells: &[Self], values: &[T]) {
+        assert_eq!(cells.len(), values.len());
+        let target = UnsafeCell::raw_get(cells.as_ptr().cast::<UnsafeCell<T>>());
+        // SAFETY: both are as long, and the cells allow mutation.
+        unsafe { target.copy_from_nonoverlapping(values.as_ptr(), values.len()) }
+    }
+
+    /// Reads many cells at once. Any of them may be out of date or torn.
+    #[inline(always)]
+    pub fn snapshot<const N: usize>(cells: &[Self; N]) -> [T; N] {
+        // SAFETY: `Shared` is transparent, and any bits are a valid `T`.
+        unsafe { cells.as_ptr().cast::<[T; N]>().read() }
+    }
+
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut T {
         self.0.get()

@@ -2,6 +2,8 @@
 
 pub mod config;
 
+pub mod dataplane;
+
 pub mod health;
 
 pub mod net;

@@ -76,9 +76,7 @@ fn follow_entry(job: Job) -> bool {
     let is_syn = is_tcp && packet.is_error == 0 && tcp::opens(packet.ip.control);
     let is_read_only = packet.is_error != 0 || !job.may_write();
     packet.may_open = u8::from(is_syn || !is_tcp);
-    if !is_read_only && !is_syn {
-        flow_table::note_visit(job);
-    }
+    let was_due = !is_read_only && !is_syn && flow_table::note_visit(job);
     packet.entry = flow_table::find(job, &packet.flow, packet.hash);
     let entry = FlowEntry(packet.entry);
     if entry.0 == 0 || is_syn && entry.state() == state::TCP_CLOSING {
@@ -98,7 +96,7 @@ fn follow_entry(job: Job) -> bool {
     if is_syn && !is_read_only {
         maps::spend(job.cpu, Spending::Open, packet.jiffy);
     }
-    if !is_read_only && flow_table::refresh(job) && packet.listen.affinity_seconds != 0 {
+    if !is_read_only && flow_table::refresh(job, was_due) && packet.listen.affinity_seconds != 0 {
         keep_affinity(job, false);
     }
     true

@@ -34,15 +34,17 @@ pub fn wants(cpu: &Cpu, ip: &Headers, hash: u32) -> bool {
 }
 
 /// Charges a visit by any packet but a SYN to what [`wants`] consulted.
+/// False if a settled slot would have been spared the visit.
 #[inline(always)]
-pub fn note_visit(job: Job) {
+pub fn note_visit(job: Job) -> bool {
     let packet = job.packet();
     if packet.ip.control & (tcp::SYN | tcp::FIN | tcp::RST) != 0 {
-        maps::spend(job.cpu, Spending::Close, packet.jiffy);
+        maps::spend(job.cpu, Spending::Close, packet.jiffy)
     } else if pending(job.cpu, packet.hash).get() == pending_tag(packet.hash) {
         pending(job.cpu, packet.hash).set(0);
+        true
     } else {
-        maps::spend(job.cpu, Spending::Refresh, packet.jiffy);
+        maps::spend(job.cpu, Spending::Refresh, packet.jiffy)
     }
 }
 
@@ -109,7 +111,7 @@ pub fn record(job: Job, state: u8) -> bool {
 
 /// Moves `packet.entry` on by this packet. False if that changed nothing.
 #[inline(never)]
-pub fn refresh(job: Job) -> bool {
+pub fn refresh(job: Job, was_due: bool) -> bool {
     let packet = job.packet();
     let old = FlowEntry(packet.entry);
     let flags = packet.ip.control;
@@ -129,7 +131,9 @@ pub fn refresh(job: Job) -> bool {
     if state == state::TCP_CLOSING && old.state() != state::TCP_CLOSING {
         add_connections(job, -1);
     }
-    if (old.state(), state) == (state::TCP_OPENING, state::TCP_OPEN)
+    // Passive health compares backends, so unsettled slots must not count more often.
+    if was_due
+        && (old.state(), state) == (state::TCP_OPENING, state::TCP_OPEN)
         && let Some(counter) = maps::backend_counter(job.cpu_number(), packet.backend)
     {
         counter.confirmed.add(1);

@@ -127,7 +127,9 @@ fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
         return Some(Reason::NotForService);
     };
     let (kind, vlan, start) = match ethernet.get(12) {
-        ether_type::VLAN => (ethernet.get(16), u16::from_be(ethernet.get(14)) & 0xfff, ETHERNET + 4),
+        ether_type::VLAN => {
+            (ethernet.get(16), u16::from_be(ethernet.get(14)) & 0xfff, ETHERNET + 4)
+        }
         kind => (kind, 0, ETHERNET),
     };
     if kind != ether_type::IPV4 && kind != ether_type::IPV6 {

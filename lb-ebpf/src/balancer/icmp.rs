@@ -55,7 +55,11 @@ pub fn reflect(ctx: *mut xdp_md, job: Job) -> Reason {
         header.set(10, checksum::updated(header.get(10), change.into()));
     }
     packet.egress = packet.back.device;
-    if tunnel::relink(ctx, ip, &packet.back, packet.back.vlan) { Reason::Ping } else { Reason::NoRoom }
+    if tunnel::relink(ctx, ip, &packet.back, packet.back.vlan) {
+        Reason::Ping
+    } else {
+        Reason::NoRoom
+    }
 }
 
 /// Replaces the packet by an error that gives its sender `packet.mtu`.
@@ -82,7 +86,8 @@ pub fn answer_too_big(ctx: *mut xdp_md, job: Job) -> Reason {
     let (back, vlan) = (&packet.back, packet.back.vlan);
     packet.egress = back.device;
     if ip.is_ipv6() {
-        let Some(header) = tunnel::push::<{ 40 + ERROR }>(ctx, ip.start, 48, back, vlan, true) else {
+        let Some(header) = tunnel::push::<{ 40 + ERROR }>(ctx, ip.start, 48, back, vlan, true)
+        else {
             return Reason::NoRoom;
         };
         outer.write_ipv6(header.part(0), 0);
@@ -109,7 +114,8 @@ fn write_error(error: Window<ERROR>, type_and_code: u32, mtu: u32, pseudo_header
     error.set(0, type_and_code);
     error.set(4, mtu.to_be());
     // SAFETY: the window holds `ERROR` bytes.
-    let sum = unsafe { bpf_csum_diff(core::ptr::null_mut(), 0, error.as_ptr().cast(), ERROR as u32, 0) };
+    let sum =
+        unsafe { bpf_csum_diff(core::ptr::null_mut(), 0, error.as_ptr().cast(), ERROR as u32, 0) };
     error.set(2, !checksum::fold(u64::from(sum as u32) + pseudo_header));
 }
 

@@ -61,7 +61,7 @@ pub fn find_reply_session(job: Job) -> bool {
     let packet = job.packet();
     packet.translated = packet.flow.reversed();
     session_for(job).is_some_and(|session| {
-        is_live(session, packet.now) && holds(&session.inside, &packet.translated)
+        session.is_live(packet.now) && holds(&session.inside, &packet.translated)
     })
 }
 
@@ -101,7 +101,7 @@ fn try_port(job: Job, hash: u64) -> bool {
     let port = ((range.start() + slot(hash as u32, range.len())) as u16).to_be();
     set_port(&mut packet.translated, port);
     let Some(session) = session_for(job) else { return false };
-    if is_live(session, packet.now) {
+    if session.is_live(packet.now) {
         return holds(&session.outside, &packet.flow) && holds(&session.inside, &packet.translated);
     }
     let is_allowed = job.control.ports[usize::from(port)].get().0 & PortUse::NAT != 0;
@@ -129,7 +129,9 @@ fn open_session(job: Job) -> Option<Reason> {
         return Some(Reason::NatExhausted);
     }
     // SAFETY: the lease makes the session this CPU's.
-    unsafe { (*session.outside.as_ptr(), *session.inside.as_ptr()) = (packet.flow, packet.translated) };
+    unsafe {
+        (*session.outside.as_ptr(), *session.inside.as_ptr()) = (packet.flow, packet.translated)
+    };
     None
 }
 
@@ -199,7 +201,8 @@ fn translate(ctx: *mut xdp_md, job: Job) {
     // An IPv4 header keeps its own sum at zero; IPv6's addresses count towards ICMP's.
     packet.translated = packet.translated.reversed();
     let quoted_change = rewrite_addresses(ctx, &packet.quoted, &packet.translated);
-    let mut change = rewrite_ports(ctx, &packet.quoted, packet.translated.ports, quoted_change, end);
+    let mut change =
+        rewrite_ports(ctx, &packet.quoted, packet.translated.ports, quoted_change, end);
     if ip.is_ipv6() {
         change += address_change + quoted_change;
     }
@@ -211,9 +214,8 @@ fn translate(ctx: *mut xdp_md, job: Job) {
 /// Returns what the sum of the addresses gained.
 #[inline(never)]
 fn rewrite_addresses(ctx: *mut xdp_md, ip: &Headers, to: &Flow) -> u64 {
-    let sum = |flow: &Flow| {
-        checksum::of_address(&flow.source) + checksum::of_address(&flow.destination)
-    };
+    let sum =
+        |flow: &Flow| checksum::of_address(&flow.source) + checksum::of_address(&flow.destination);
     let change = checksum::change(sum(&ip.flow), sum(to)).into();
     let frame = Frame::xdp(&XdpContext::new(ctx));
     if ip.is_ipv6() {
@@ -254,15 +256,9 @@ fn rewrite_ports(ctx: *mut xdp_md, ip: &Headers, ports: u32, address_change: u64
 /// The place of the flow `packet.translated`, whose number it puts in `packet.session`.
 #[inline(always)]
 fn session_for(job: Job) -> Option<&'static Session> {
-    let (packet, constants) = (job.packet(), maps::constants());
-    let hash = packet.translated.keyed_hash(constants.secret);
-    packet.session = slot((hash >> 32) as u32, constants.nat_sessions);
+    let packet = job.packet();
+    packet.session = Session::place(&packet.translated, maps::constants());
     maps::SESSIONS.get(packet.session)
-}
-
-#[inline(always)]
-fn is_live(session: &Session, now: u32) -> bool {
-    (session.lease.get() >> 32) as u32 >= now
 }
 
 #[inline(always)]

@@ -72,6 +72,30 @@ pub struct BackendPlan {
     pub keeps_tcp: bool,
     pub keeps_udp: bool,
     pub quic_id: Option<Vec<u8>>,
+    pub holdings: Holdings,
+}
+
+/// Where a backend may hold TCP connections, for hand-off. Slots are the top 16 bits of
+/// the flow hash.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Holdings {
+    /// No agent reports, so anywhere.
+    #[default]
+    Unreported,
+    Reported(Arc<[u16]>),
+    /// The last report of an agent that has gone quiet.
+    Silent(Arc<[u16]>),
+    /// Nowhere: never try this backend.
+    Nothing,
+}
+
+impl Holdings {
+    pub fn slots(&self) -> &[u16] {
+        match self {
+            Self::Reported(slots) | Self::Silent(slots) => slots,
+            Self::Unreported | Self::Nothing => &[],
+        }
+    }
 }
 
 /// The way to one backend address.

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+pub mod bpf_link;
+
 pub mod ethtool;
 
 mod interface_request;

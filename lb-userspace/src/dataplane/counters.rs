@@ -1,0 +1,123 @@
+//! Sums the counters that each CPU keeps.
+
+use std::{collections::HashMap, sync::Arc};
+
+use lb_common::{maps::Counter, reason::Reason, shared::Shared};
+
+use super::{generation::Maps, numbering::Numbering};
+use crate::config::Endpoint;
+
+#[derive(Clone, Debug, Default)]
+pub struct Counters {
+    /// Every packet received is under exactly one of these.
+    pub reasons: Vec<(Reason, u64)>,
+    services: HashMap<Arc<str>, Traffic>,
+    backends: HashMap<Arc<str>, HashMap<Endpoint, BackendCounters>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub packets: u64,
+    /// Of IP packets as clients sent them.
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BackendCounters {
+    pub traffic: Traffic,
+    /// SYNs that were recorded, and how many of those flows were seen again.
+    pub opened: u64,
+    pub confirmed: u64,
+}
+
+impl Counters {
+    pub fn reason(&self, reason: Reason) -> u64 {
+        self.reasons.get(reason as usize).map_or(0, |&(_, packets)| packets)
+    }
+
+    pub fn service(&self, name: &str) -> Traffic {
+        self.services.get(name).copied().unwrap_or_default()
+    }
+
+    pub fn backend(&self, pool: &str, endpoint: Endpoint) -> BackendCounters {
+        self.backends.get(pool).and_then(|pool| pool.get(&endpoint)).copied().unwrap_or_default()
+    }
+
+    pub(super) fn read(maps: Option<&Maps>, numbering: &Numbering) -> Self {
+        let Some(maps) = maps else { return Self::default() };
+        let mut backends: HashMap<_, HashMap<_, _>> = HashMap::new();
+        for ((pool, endpoint), number) in numbering.backends.iter() {
+            backends.entry(pool.clone()).or_default().insert(*endpoint, total(maps, number.into()));
+        }
+        let service = |(name, number): (&Arc<str>, u16)| {
+            (name.clone(), total(maps, service_counter(maps, number)).traffic)
+        };
+        Self {
+            reasons: Reason::ALL.iter().map(|&reason| (reason, packets(maps, reason))).collect(),
+            services: numbering.services.iter().map(service).collect(),
+            backends,
+        }
+    }
+}
+
+pub(super) fn packets(maps: &Maps, reason: Reason) -> u64 {
+    maps.cpus.iter().map(|cpu| cpu.reasons[reason as usize].get()).sum()
+}
+
+pub(super) fn service_counter(maps: &Maps, number: u16) -> usize {
+    maps.constants.first_service_counter as usize + usize::from(number)
+}
+
+/// For a number that has passed to a new owner.
+pub(super) fn reset(maps: &Maps, counter: usize) {
+    copies(maps, counter).flat_map(fields).for_each(|field| field.set(0));
+}
+
+/// Adds a former generation's totals to the replay CPU's, before any replay runs there.
+pub(super) fn carry_over(former: &Maps, maps: &Maps) {
+    let replay_cpu = maps.constants.replay_cpu as usize;
+    for &reason in Reason::ALL {
+        maps.cpus[replay_cpu].reasons[reason as usize].add(packets(former, reason));
+    }
+    let capacities = |maps: &Maps| {
+        let constants = maps.constants;
+        [
+            constants.first_service_counter,
+            constants.counters_per_cpu - constants.first_service_counter,
+        ]
+    };
+    let ([backends, services], [new_backends, new_services]) =
+        (capacities(former), capacities(maps));
+    let backends = (0..backends.min(new_backends) as usize).map(|number| (number, number));
+    let services = (0..services.min(new_services) as u16)
+        .map(|number| (service_counter(former, number), service_counter(maps, number)));
+    for (from, to) in backends.chain(services) {
+        let target = copies(maps, to).last().expect("the replay CPU has one");
+        for source in copies(former, from) {
+            fields(target)
+                .into_iter()
+                .zip(fields(source))
+                .for_each(|(sum, part)| sum.add(part.get()));
+        }
+    }
+}
+
+fn total(maps: &Maps, counter: usize) -> BackendCounters {
+    let sum = |field: usize| copies(maps, counter).map(|copy| fields(copy)[field].get()).sum();
+    BackendCounters {
+        traffic: Traffic { packets: sum(0), bytes: sum(1) },
+        opened: sum(2),
+        confirmed: sum(3),
+    }
+}
+
+/// One for each CPU.
+fn copies(maps: &Maps, counter: usize) -> impl Iterator<Item = &Counter> {
+    maps.counters
+        .chunks(maps.constants.counters_per_cpu as usize)
+        .filter_map(move |cpu| cpu.get(counter))
+}
+
+fn fields(counter: &Counter) -> [&Shared<u64>; 4] {
+    [&counter.packets, &counter.bytes, &counter.opened, &counter.confirmed]
+}

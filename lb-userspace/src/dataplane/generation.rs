@@ -1,0 +1,225 @@
+//! Loads the balancer's programs, with maps big enough for a plan.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use aya::{
+    Ebpf, EbpfLoader,
+    programs::{ProgramError, Xdp},
+};
+use lb_common::{
+    flows::{Bucket, Register, buckets_for},
+    maps::*,
+    nat::Session,
+    shared::Shared,
+};
+use nix::time::{ClockId, clock_getres};
+
+use super::{
+    Settings,
+    grace::Grace,
+    mapped::Mapped,
+    numbering::Numbering,
+    packet_log,
+    pinned::{self, Pinned},
+    replay::Runner,
+    write,
+};
+use crate::{
+    config::{Forward, Node},
+    plan::Plan,
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/balancer"));
+const WIRE_PROGRAM: &str = "lodestone";
+const REPLAY_PROGRAM: &str = "lodestone_replay";
+
+pub struct Generation {
+    pub maps: Arc<Maps>,
+    pub program_id: u32,
+    ebpf: Ebpf,
+    is_full: bool,
+}
+
+pub struct Maps {
+    pub constants: Constants,
+    pub cpus: Mapped<Cpu>,
+    pub counters: Mapped<Counter>,
+    pub flows: Mapped<Bucket>,
+    pub sessions: Mapped<Session>,
+    pub grace: Grace,
+    control: Mapped<Control>,
+    register: Mapped<Register>,
+    arena: Mapped<Chunk>,
+}
+
+/// The sizes that are fixed for the life of a generation.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    cells: u32,
+    backends: u32,
+    services: u32,
+    flow_buckets: u32,
+    /// `None` if no service uses NAT.
+    sessions: Option<u32>,
+}
+
+impl Capacity {
+    pub const SMALLEST: Self =
+        Self { cells: 64, backends: 1, services: 1, flow_buckets: 1, sessions: None };
+
+    /// With room to grow, so that few changes need a new generation.
+    pub fn for_plan(plan: &Plan, node: &Node, numbering: &Numbering) -> Self {
+        const SPARE_CELLS: usize = 4 << 20;
+        let cells = write::cells_needed(plan);
+        let backends: usize = plan.pools.values().map(|pool| pool.backends.len()).sum();
+        let room = |in_use: usize, needed: usize, limit: usize| {
+            (in_use + needed).next_power_of_two().clamp(2048, limit) as u32
+        };
+        Self {
+            cells: (cells + cells / 4 + SPARE_CELLS).min(u32::MAX as usize) as u32,
+            backends: room(numbering.backends.end().into(), backends, BACKEND_CAPACITY),
+            services: room(numbering.services.end().into(), plan.services.len(), SERVICE_CAPACITY),
+            flow_buckets: buckets_for(node.max_flows),
+            // A flow tries only some places, so the table must not fill up.
+            sessions: uses_nat(plan).then(|| node.max_nat_flows + node.max_nat_flows / 3 + 1),
+        }
+    }
+}
+
+impl Generation {
+    /// Without `pinned`, it shares nothing with any other generation.
+    pub fn load(
+        settings: &Settings,
+        capacity: Capacity,
+        pinned: Option<&mut Pinned>,
+    ) -> Result<Self> {
+        let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!("{path}: {error}"))? as u32;
+        let mut loader = EbpfLoader::new();
+        let mut sessions = capacity.sessions.unwrap_or(1);
+        let mut secret = 0;
+        if let Some(pinned) = pinned {
+            pinned.make_way(pinned::FLOWS, Some(capacity.flow_buckets))?;
+            sessions = pinned.make_way(pinned::SESSIONS, capacity.sessions)?;
+            secret = pinned.secret()?;
+            for name in [pinned::FLOWS, pinned::SESSIONS, pinned::REGISTER, pinned::PUNTS] {
+                loader.map_pin_path(name, pinned.path(name));
+            }
+        }
+        let constants = Constants {
+            secret,
+            flow_buckets: capacity.flow_buckets,
+            nat_sessions: sessions,
+            counters_per_cpu: capacity.backends + capacity.services,
+            first_service_counter: capacity.backends,
+            replay_cpu: cpus,
+            jiffies_per_second: jiffies_per_second()?,
+            tcp_seconds: settings.node.tcp_timeout.as_secs() as u32,
+            udp_seconds: settings.node.udp_timeout.as_secs() as u32,
+        };
+        let log_level = if settings.log_packets { aya_log::Level::Debug as u8 } else { 0 };
+        let mut ebpf = loader
+            .btf(None)
+            .override_global("CONSTANTS", bytemuck::bytes_of(&constants), true)
+            .override_global(aya_log::LEVEL, &log_level, true)
+            .map_max_entries("CPUS", cpus + 1)
+            .map_max_entries("COUNTERS", (cpus + 1) * constants.counters_per_cpu)
+            .map_max_entries("ARENA", capacity.cells.div_ceil(CELLS_PER_CHUNK as u32))
+            .map_max_entries(pinned::FLOWS, constants.flow_buckets)
+            .map_max_entries(pinned::SESSIONS, constants.nat_sessions)
+            .load(OBJECT)
+            .context("cannot create the maps; if memory is short, lower node.max_flows")?;
+        let maps = Arc::new(Maps::open(&mut ebpf, constants)?);
+        maps.register().secret.set(secret);
+
+        for name in [WIRE_PROGRAM, REPLAY_PROGRAM] {
+            xdp(&mut ebpf, name).load().map_err(shorten_verifier_log)?;
+        }
+        if settings.log_packets {
+            packet_log::start(&mut ebpf, Arc::downgrade(&maps))?;
+        }
+        let program_id = xdp(&mut ebpf, WIRE_PROGRAM).info()?.id();
+        Ok(Self { maps, program_id, ebpf, is_full: false })
+    }
+
+    pub fn program(&mut self) -> &mut Xdp {
+        xdp(&mut self.ebpf, WIRE_PROGRAM)
+    }
+
+    pub fn runner(&mut self) -> Result<Runner> {
+        let info = xdp(&mut self.ebpf, REPLAY_PROGRAM).info()?;
+        let attach_type = aya_obj::programs::XdpAttachType::Interface;
+        let program = Xdp::from_program_info(info, REPLAY_PROGRAM.into(), attach_type)?;
+        Ok(Runner::new(program, self.maps.clone()))
+    }
+
+    pub fn can_hold(&self, plan: &Plan) -> bool {
+        let lacks_nat =
+            self.maps.sessions.len() == 1 && plan.host.nat_range.is_some() && uses_nat(plan);
+        !self.is_full && !lacks_nat
+    }
+
+    pub fn mark_full(&mut self) {
+        self.is_full = true;
+    }
+}
+
+impl Maps {
+    pub fn control(&self) -> &Control {
+        &self.control[0]
+    }
+
+    pub fn register(&self) -> &Register {
+        &self.register[0]
+    }
+
+    pub fn arena(&self) -> &[Shared<u16>] {
+        self.arena.as_flattened()
+    }
+
+    pub fn cells(&self, span: Span) -> &[Shared<u16>] {
+        &self.arena()[span.start() as usize..][..span.len() as usize]
+    }
+
+    fn open(ebpf: &mut Ebpf, constants: Constants) -> Result<Self> {
+        let grace = Grace::new(ebpf.take_map("GRACE").expect("the object declares it"))?;
+        let map = |name| ebpf.map(name).expect("the object declares it");
+        Ok(Self {
+            constants,
+            grace,
+            cpus: Mapped::new(map("CPUS"))?,
+            counters: Mapped::new(map("COUNTERS"))?,
+            flows: Mapped::new(map(pinned::FLOWS)).context("the pinned flow table is damaged")?,
+            sessions: Mapped::new(map(pinned::SESSIONS))
+                .context("the pinned NAT table is damaged")?,
+            control: Mapped::new(map("CONTROL"))?,
+            register: Mapped::new(map(pinned::REGISTER))?,
+            arena: Mapped::new(map("ARENA"))?,
+        })
+    }
+}
+
+fn uses_nat(plan: &Plan) -> bool {
+    plan.services.values().any(|service| service.forward == Forward::Nat)
+}
+
+fn xdp<'a>(ebpf: &'a mut Ebpf, name: &str) -> &'a mut Xdp {
+    let program = ebpf.program_mut(name).expect("the object declares it");
+    program.try_into().expect("it is an XDP program")
+}
+
+fn jiffies_per_second() -> Result<u32> {
+    let jiffy = std::time::Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
+    Ok(jiffy.as_secs_f64().recip().round() as u32)
+}
+
+/// The verifier's log runs to megabytes, and its last lines give the cause.
+fn shorten_verifier_log(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    let log = verifier_log.to_string();
+    let lines: Vec<&str> = log.lines().collect();
+    anyhow!(
+        "the kernel refused the XDP program ({io_error}). Please report this, with `uname -r` and:\n{}",
+        lines[lines.len().saturating_sub(30)..].join("\n")
+    )
+}

@@ -1,0 +1,173 @@
+//! One pass over the flow table: expires entries, counts flows, and settles slots.
+
+use std::{collections::HashMap, sync::Arc};
+
+use lb_common::{
+    flows::{FlowEntry, UNCONFIRMED_SECONDS, state},
+    hash::slot,
+    maps::{BACKEND_CAPACITY, Backend, POOL_CAPACITY},
+};
+
+use super::{
+    generation::Maps,
+    numbering::{Member, Numbering},
+    replay::Replay,
+    write::{Settling, Writer},
+};
+use crate::config::Endpoint;
+
+/// For this long a flow that is opening or closing still counts.
+const FRESH_SECONDS: u32 = 2;
+
+/// Owns all that it needs, so that it can run on another thread.
+pub struct Sweep {
+    maps: Option<Arc<Maps>>,
+    replay: Replay,
+    members: Vec<(Member, u16)>,
+    retired: Vec<u16>,
+    /// By pool number.
+    tables: Vec<Option<Settling>>,
+}
+
+/// Live flows by backend.
+#[derive(Clone, Debug, Default)]
+pub struct Census {
+    pools: HashMap<Arc<str>, HashMap<Endpoint, Flows>>,
+    cleared: Vec<u16>,
+    is_complete: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flows {
+    pub tcp: u64,
+    pub udp: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    flows: Flows,
+    /// Flows of which one stray segment is all that was seen.
+    doubtful: u64,
+}
+
+impl Sweep {
+    pub(super) fn new(writer: Option<&Writer>, numbering: &Numbering, replay: Replay) -> Self {
+        let mut tables: Vec<_> = (0..POOL_CAPACITY).map(|_| None).collect();
+        for (pool, table) in writer.into_iter().flat_map(Writer::tables_to_settle) {
+            tables[usize::from(pool)] = Some(table);
+        }
+        Self {
+            maps: writer.map(|writer| writer.maps().clone()),
+            replay,
+            members: numbering
+                .backends
+                .iter()
+                .map(|(member, number)| (member.clone(), number))
+                .collect(),
+            retired: numbering.retired(),
+            tables,
+        }
+    }
+
+    /// Blocks for an RCU grace period and one read of the whole table.
+    pub fn run(mut self) -> Census {
+        let Some(maps) = self.maps.take() else { return Census::default() };
+        // Packets that began before the last change may still write entries.
+        let now = match maps.grace.wait(maps.grace.mark()).and_then(|()| self.replay.now()) {
+            Ok(now) => now,
+            Err(error) => {
+                tracing::warn!("cannot sweep the flow table: {error:#}");
+                return Census::default();
+            }
+        };
+        let tallies = self.visit_entries(&maps, now);
+        self.tables.into_iter().flatten().for_each(|table| table.finish(&maps));
+
+        let control = maps.control();
+        let mut pools: HashMap<_, HashMap<_, _>> = HashMap::new();
+        for ((pool, endpoint), number) in self.members {
+            let (number, Tally { flows, doubtful }) =
+                (usize::from(number), tallies[usize::from(number)]);
+            if control.backends[number].get().has(Backend::COUNTED) {
+                control.connections[number].set(flows.tcp + flows.udp - doubtful);
+            }
+            pools.entry(pool).or_default().insert(endpoint, flows);
+        }
+        Census { pools, cleared: self.retired, is_complete: true }
+    }
+
+    fn visit_entries(&mut self, maps: &Maps, now: u32) -> Vec<Tally> {
+        let mut tallies = vec![Tally::default(); BACKEND_CAPACITY];
+        let backends = &maps.control().backends;
+        for bucket in maps.flows.iter().filter(|bucket| !is_blank(bucket)) {
+            for cell in bucket {
+                let entry = FlowEntry(cell.get());
+                if entry.0 == 0 {
+                    continue;
+                }
+                let pool = backends[usize::from(entry.backend())].get().pool();
+                let Some(left) = entry.seconds_left(now).filter(|_| pool != 0) else {
+                    cell.replace(entry.0, 0);
+                    continue;
+                };
+                tallies[usize::from(entry.backend())].add(entry, left, maps.constants.udp_seconds);
+                if let Some(table) = &mut self.tables[usize::from(pool)]
+                    && entry.state() != state::AFFINITY
+                {
+                    table.note_flow(slot(entry.hash(), table.size()), entry.backend(), maps);
+                }
+            }
+        }
+        tallies
+    }
+}
+
+impl Tally {
+    fn add(&mut self, entry: FlowEntry, seconds_left: u32, udp_seconds: u32) {
+        let is_fresh = |lifetime| u64::from(seconds_left + FRESH_SECONDS > lifetime);
+        match entry.state() {
+            state::TCP_OPEN => self.flows.tcp += 1,
+            state::TCP_ADOPTED => {
+                (self.flows.tcp, self.doubtful) = (self.flows.tcp + 1, self.doubtful + 1)
+            }
+            state::TCP_OPENING => self.flows.tcp += is_fresh(UNCONFIRMED_SECONDS),
+            state::TCP_CLOSING => {
+                // A download may go on after the client's FIN, but least-connections has let go.
+                self.flows.tcp += is_fresh(UNCONFIRMED_SECONDS);
+                self.doubtful += is_fresh(UNCONFIRMED_SECONDS);
+            }
+            state::UDP_OPEN => self.flows.udp += 1,
+            state::UDP_OPENING => self.flows.udp += is_fresh(udp_seconds),
+            _ => {}
+        }
+    }
+}
+
+impl Census {
+    /// False if the sweep failed, so that zeros mean nothing.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    pub fn flows(&self, pool: &str, endpoint: Endpoint) -> Flows {
+        self.pools.get(pool).and_then(|pool| pool.get(&endpoint)).copied().unwrap_or_default()
+    }
+
+    pub fn total(&self) -> u64 {
+        self.pools.keys().filter_map(|pool| self.pool_total(pool)).sum()
+    }
+
+    /// `None` if the pool is newer than the sweep.
+    pub(super) fn pool_total(&self, pool: &str) -> Option<u64> {
+        Some(self.pools.get(pool)?.values().map(|flows| flows.tcp + flows.udp).sum())
+    }
+
+    /// Retired backend numbers that no entry names any more.
+    pub(super) fn cleared(&self) -> &[u16] {
+        &self.cleared
+    }
+}
+
+fn is_blank(bucket: &lb_common::flows::Bucket) -> bool {
+    lb_common::shared::Shared::snapshot(bucket) == [0; lb_common::flows::BUCKET_ENTRIES]
+}

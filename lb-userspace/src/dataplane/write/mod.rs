@@ -1,0 +1,134 @@
+//! Writes a plan into one generation's maps, so that packets see a sound state at every
+//! instant: a thing is written before anything leads to it, and freed after nothing does.
+
+mod arena;
+mod backends;
+mod hand_off;
+mod index;
+mod listens;
+mod pool;
+mod table;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use lb_common::{maps::POOL_CAPACITY, reason::Reason};
+pub use table::Settling;
+
+use self::{arena::Arena, listens::Listens, pool::WrittenPool};
+use super::{Census, counters, generation::Maps, numbering::Numbering};
+use crate::{plan::Plan, pool::Tables};
+
+/// The plan needs a generation with bigger maps.
+#[derive(Debug, thiserror::Error)]
+#[error("the maps are too small for this config")]
+pub struct OutOfRoom;
+
+pub struct Writer {
+    maps: Arc<Maps>,
+    arena: Arena,
+    tables: Tables,
+    pools: Pools,
+    listens: Listens,
+    /// [`Reason::HandedOn`] at the last two sweeps: a hand-off unsettles slots unseen.
+    handed_on: [u64; 2],
+}
+
+type Pools = BTreeMap<Arc<str>, WrittenPool>;
+
+/// What the parts of a write share.
+struct Pen<'a> {
+    maps: &'a Maps,
+    arena: &'a mut Arena,
+    numbering: &'a mut Numbering,
+}
+
+impl Writer {
+    pub fn new(maps: Arc<Maps>) -> Self {
+        Self {
+            arena: Arena::new(maps.clone()),
+            tables: Tables::default(),
+            pools: Pools::new(),
+            listens: Listens::default(),
+            handed_on: [0; 2],
+            maps,
+        }
+    }
+
+    pub fn write(&mut self, plan: &Plan, numbering: &mut Numbering) -> Result<()> {
+        let pen = &mut Pen { maps: &self.maps, arena: &mut self.arena, numbering };
+        for (name, wanted) in &plan.pools {
+            if !self.pools.contains_key(name.as_str()) {
+                let name: Arc<str> = name.as_str().into();
+                let numbers = &mut pen.numbering.pools;
+                let number =
+                    numbers.get(&name).or_else(|| numbers.insert(name.clone(), POOL_CAPACITY));
+                let number =
+                    number.context("too many removed pools still hold flows; wait for them")?;
+                self.pools.insert(name.clone(), WrittenPool::new(name, number));
+            }
+            let pool = self.pools.get_mut(name.as_str()).expect("inserted above");
+            if pool.is_written(wanted) {
+                continue;
+            }
+            let shape = pool.shape();
+            let result = pool.write(wanted, &mut self.tables, pen);
+            self.listens.note_pool_change(shape, pool.shape());
+            result?;
+        }
+        if self.pools.len() > plan.pools.len() {
+            self.listens.mark_stale();
+        }
+        self.listens.write(plan, &self.pools, pen)?;
+        for (_, pool) in self.pools.extract_if(.., |name, _| !plan.pools.contains_key(&**name)) {
+            pool.remove(pen);
+        }
+        pen.arena.unlinked();
+        Ok(())
+    }
+
+    pub fn maps(&self) -> &Arc<Maps> {
+        &self.maps
+    }
+
+    pub fn takes_hand_backs(&self) -> bool {
+        self.listens.takes_hand_backs()
+    }
+
+    pub fn wants_sweep(&self) -> bool {
+        self.pools.values().any(WrittenPool::wants_sweep)
+    }
+
+    /// By pool number.
+    pub fn tables_to_settle(&self) -> impl Iterator<Item = (u16, Settling)> {
+        let has_handed_on = counters::packets(&self.maps, Reason::HandedOn) != self.handed_on[0];
+        self.pools.values().filter_map(move |pool| pool.begin_settling(has_handed_on))
+    }
+
+    /// Lets services forget former pools that hold no more flows.
+    pub fn settle(&mut self, census: &Census, plan: &Plan, numbering: &mut Numbering) {
+        self.handed_on = [self.handed_on[1], counters::packets(&self.maps, Reason::HandedOn)];
+        let is_idle = |name: &str| {
+            census.pool_total(name) == Some(0)
+                && !self.pools.get(name).is_some_and(WrittenPool::has_holders)
+        };
+        let idle: BTreeSet<_> =
+            self.listens.former_pools().filter(|name| is_idle(name)).cloned().collect();
+        if idle.is_empty() {
+            return;
+        }
+        self.listens.forget(&idle, &Pen { maps: &self.maps, arena: &mut self.arena, numbering });
+        if let Err(error) = self.write(plan, numbering) {
+            tracing::warn!("cannot drop former pools from their services: {error:#}");
+        }
+    }
+}
+
+/// How much of the arena a plan takes, at most.
+pub fn cells_needed(plan: &Plan) -> usize {
+    plan.pools.values().map(|pool| pool::cells_needed(pool)).sum::<usize>()
+        + listens::cells_needed(plan)
+}
