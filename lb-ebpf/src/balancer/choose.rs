@@ -140,7 +140,8 @@ fn start_flow(job: Job) {
 #[inline(never)]
 fn keep_affinity(job: Job, is_new_flow: bool) {
     let packet = job.packet();
-    packet.translated = Flow { ports: packet.listen.affinity_key, ..packet.flow.source_only() };
+    let client = Flow { ports: packet.listen.affinity_key, ..packet.flow.source_only() };
+    lb_ebpf::verifier::copy(&mut packet.translated, &client);
     let hash = packet.translated.hash();
     let entry = FlowEntry(flow_table::find(job, &packet.translated, hash));
     let is_live = entry.seconds_left(packet.now).is_some()

@@ -18,6 +18,7 @@ use lb_common::{
 use lb_ebpf::{
     frame::{ETHERNET, Frame, ether_type},
     headers,
+    verifier::{copy, opaque},
 };
 
 use crate::{choose, fragments, host, icmp, maps, nat, punt, tunnel};
@@ -70,7 +71,7 @@ pub fn balance(ctx: *mut xdp_md, control: &Control, cpu: &Cpu) -> u32 {
     let packet = job.packet();
     packet.reason = reason as u8;
     if packet.order == order::WIRE {
-        cpu.reasons[lb_ebpf::verifier::opaque(reason as u32) as usize % REASON_CAPACITY].add(1);
+        cpu.reasons[opaque(reason as u32) as usize % REASON_CAPACITY].add(1);
     }
     match reason.verdict() {
         Verdict::Forwarded | Verdict::Answered => {
@@ -226,7 +227,7 @@ pub fn find_listen(job: Job) -> bool {
     if listen.is_none() && job.control.root.get().has(Root::PORT_RANGES) {
         listen = find_range(job);
     }
-    listen.map(|listen| packet.listen = *listen).is_some()
+    listen.map(|listen| copy(&mut packet.listen, listen)).is_some()
 }
 
 #[inline(always)]

@@ -16,6 +16,7 @@ use lb_common::{
 use lb_ebpf::{
     frame::Frame,
     headers::{self, tcp},
+    verifier::copy,
 };
 
 use crate::{
@@ -130,8 +131,9 @@ fn open_session(job: Job) -> Option<Reason> {
     }
     // SAFETY: the lease makes the session this CPU's.
     unsafe {
-        (*session.outside.as_ptr(), *session.inside.as_ptr()) = (packet.flow, packet.translated)
-    };
+        copy(&mut *session.outside.as_ptr(), &packet.flow);
+        copy(&mut *session.inside.as_ptr(), &packet.translated);
+    }
     None
 }
 
@@ -152,7 +154,7 @@ fn note_packet(job: Job, is_from_client: bool) {
         let words = |link| bytemuck::cast::<_, [u64; 3]>(link);
         let (old, new) = (words(*back), words(packet.back));
         if (old[0] ^ new[0]) | (old[1] ^ new[1]) | (old[2] ^ new[2]) != 0 {
-            *back = packet.back;
+            copy(back, &packet.back);
         }
         if !tcp::opens(flags) {
             phase |= (phase & phase::REPLIED) * phase::ESTABLISHED;

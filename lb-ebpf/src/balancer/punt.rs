@@ -10,6 +10,8 @@ use lb_common::{
     reason::Reason,
 };
 
+use lb_ebpf::verifier::opaque_word;
+
 use crate::{general::Job, maps};
 
 /// Returns `reason` if the daemon will get the frame.
@@ -32,15 +34,18 @@ fn copy(ctx: *mut xdp_md, job: Job, kind: u32) -> bool {
     let punt: &mut Punt = unsafe { &mut *job.cpu.punt.as_ptr() };
     punt.header = PuntHeader { kind, receiver: packet.receiver, mtu: packet.mtu };
     // One less, then one more: every verifier then sees that the length is not zero.
-    let last = lb_ebpf::verifier::opaque((packet.ip.start + packet.ip.length).wrapping_sub(1));
-    if last >= MAX_PUNT as u32 {
+    let last = ((packet.ip.start + packet.ip.length) as usize).wrapping_sub(1);
+    let last = opaque_word(last);
+    if last >= MAX_PUNT {
         return false;
     }
     let length = last + 1;
     // SAFETY: the buffer holds `length` bytes.
-    if unsafe { bpf_xdp_load_bytes(ctx, 0, punt.frame.as_mut_ptr().cast(), length) } != 0 {
+    if unsafe { bpf_xdp_load_bytes(ctx, 0, punt.frame.as_mut_ptr().cast(), length as u32) } != 0 {
         return false;
     }
-    let used = &bytemuck::bytes_of(punt)[..size_of::<PuntHeader>() + length as usize];
+    let Some(used) = bytemuck::bytes_of(punt).get(..size_of::<PuntHeader>() + length) else {
+        return false;
+    };
     maps::PUNTS.output::<[u8]>(used, 0).is_ok()
 }
