@@ -86,16 +86,19 @@ fn balance_ip(
         }
     }
     let port = Try::first(hash).port();
-    let send = |forward: Forward| {
-        frame_payload + forward.overhead(road.ipv6 != 0) <= road.fast_mtu.into()
-            && tunnel::wrap(ctx.ctx, &ip, road, 0, forward, port)
-    };
+    // A macro, because the compiler would not inline a closure into each arm.
+    macro_rules! send {
+        ($forward:expr) => {
+            frame_payload + $forward.overhead(road.ipv6 != 0) <= road.fast_mtu.into()
+                && tunnel::wrap(ctx.ctx, &ip, road, 0, $forward, port)
+        };
+    }
     let sent = match Forward::from_number(listen.forward) {
-        Forward::Gue => send(Forward::Gue),
-        Forward::Ipip => send(Forward::Ipip),
-        Forward::Fou => send(Forward::Fou),
-        Forward::Gre => send(Forward::Gre),
-        Forward::L2 => road.flags & Road::ON_LINK != 0 && send(Forward::L2),
+        Forward::Gue => send!(Forward::Gue),
+        Forward::Ipip => send!(Forward::Ipip),
+        Forward::Fou => send!(Forward::Fou),
+        Forward::Gre => send!(Forward::Gre),
+        Forward::L2 => road.flags & Road::ON_LINK != 0 && send!(Forward::L2),
         Forward::Nat => false,
     };
     if !sent {
