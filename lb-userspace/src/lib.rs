@@ -12,6 +12,12 @@ pub mod plan;
 
 pub mod pool;
 
+pub mod probe_road;
+
+pub mod slow_path;
+
 pub mod store;
 
 mod sys;
+
+mod task;

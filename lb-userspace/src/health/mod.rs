@@ -16,17 +16,4 @@ pub use monitor::{Monitor, Report};
 pub use recipe::{Probe, Probes, Recipe};
 pub use route::{Direct, Passage, Route, Target, Transport, Tunnel};
 
-/// A task that ends with its owner.
-struct Task(tokio::task::AbortHandle);
-
-impl Task {
-    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(tokio::spawn(work).abort_handle())
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
+use crate::task::Task;

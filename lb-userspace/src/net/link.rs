@@ -60,6 +60,14 @@ impl Netlink {
         let links = self.links().context("cannot list the network interfaces")?;
         find(links.iter(), name).cloned()
     }
+
+    pub(crate) fn set_up(&self, link: u32, queued_packets: u32) -> io::Result<()> {
+        let mut message = LinkMessage::default();
+        message.header.index = link;
+        (message.header.flags, message.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        message.attributes.push(LinkAttribute::TxQueueLen(queued_packets));
+        self.change(RouteNetlinkMessage::SetLink(message), 0)
+    }
 }
 
 impl Link {

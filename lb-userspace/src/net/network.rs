@@ -125,10 +125,15 @@ impl Network {
 impl Handle {
     /// An address of this host, of the VIP's family, that is not a VIP.
     pub fn source_for(&self, vip: IpAddr) -> Option<IpAddr> {
+        self.source_near(vip, vip)
+    }
+
+    /// Like [`Self::source_for`], but on the subnet of `backend` if there is a choice.
+    pub fn source_near(&self, vip: IpAddr, backend: IpAddr) -> Option<IpAddr> {
         let view = self.view.borrow();
         let own = view.sources.iter().filter(|own| own.ip.is_ipv4() == vip.is_ipv4());
         let is_running = |link| view.interface_on(link).is_none_or(|(_, link)| link.is_running());
-        own.min_by_key(|own| !is_running(own.link)).map(|own| own.ip)
+        own.min_by_key(|own| (!is_running(own.link), !own.subnet_holds(backend))).map(|own| own.ip)
     }
 
     /// Reports a too-big error about a tunnel packet. It counts only if `source` is the address

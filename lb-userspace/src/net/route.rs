@@ -88,10 +88,8 @@ impl Netlink {
         Ok(Route::Unicast { hops, source, mtu })
     }
 
-    pub(crate) fn add_route(&self, route: OwnRoute, source: Option<IpAddr>) -> io::Result<()> {
-        let mut message = route.to_message();
-        message.attributes.extend(source.map(|ip| RouteAttribute::PrefSource(ip.into())));
-        let request = RouteNetlinkMessage::NewRoute(message);
+    pub(crate) fn add_route(&self, route: OwnRoute) -> io::Result<()> {
+        let request = RouteNetlinkMessage::NewRoute(route.to_message());
         tolerate(self.change(request, NLM_F_CREATE | NLM_F_APPEND), &[libc::EEXIST])
     }
 

@@ -11,3 +11,5 @@ mod interface_request;
 pub mod packet_socket;
 
 pub mod readiness;
+
+pub mod tun;

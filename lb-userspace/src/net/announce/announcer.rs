@@ -207,7 +207,7 @@ fn route(
 
     let mut outcome = Ok(());
     for route in wanted.difference(&present) {
-        let added = netlink.add_route(*route, None);
+        let added = netlink.add_route(*route);
         outcome = outcome.and(added.with_context(|| format!("cannot announce {}", route.prefix)));
     }
     for route in present.difference(&wanted) {

@@ -1,0 +1,187 @@
+//! Opens a way for each probe, and carries its packets.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Mutex, MutexGuard},
+    time::Instant,
+};
+
+use anyhow::{Context, bail};
+use etherparse::{EtherType, Ethernet2Header};
+use socket2::Socket;
+
+use super::{
+    device::Device,
+    table::{LINGER, Probe, Table},
+    translate::{Ends, Way, ends_of, translate},
+};
+use crate::{
+    dataplane::Replay,
+    health::{Direct, Passage, Route, Target, Transport, Tunnel},
+    net::{self, packet::split_frame},
+    sys::packet_socket::PacketSocket,
+    task::Task,
+};
+
+/// Fits a path MTU of 1280 with the largest tunnel header.
+const MAX_SEGMENT: u32 = 1024;
+/// More than the TUN's MTU.
+const MAX_PACKET: usize = 2048;
+
+/// The [`Route`] of a balancer. Clones share one TUN device, which goes with the last of them.
+#[derive(Clone)]
+pub struct ProbeRoad {
+    shared: Arc<Shared>,
+    _carrier: Arc<Task>,
+}
+
+struct Shared {
+    device: Device,
+    wire: PacketSocket,
+    replay: Replay,
+    network: net::Handle,
+    table: Mutex<Table>,
+}
+
+/// Tells the table when its probe is over.
+struct Guard {
+    shared: Arc<Shared>,
+    wire_port: u16,
+}
+
+impl ProbeRoad {
+    /// Must be called within a tokio runtime.
+    pub fn open(replay: Replay, network: net::Handle) -> anyhow::Result<Self> {
+        let wire =
+            PacketSocket::sender().context("cannot open a packet socket; it needs CAP_NET_RAW")?;
+        let device = Device::create()?;
+        let shared = Arc::new(Shared { device, wire, replay, network, table: Mutex::default() });
+        Ok(Self { _carrier: Arc::new(Task::spawn(shared.clone().carry())), shared })
+    }
+
+    /// Hands a punted frame to its probe's socket. Returns false if no probe awaits it.
+    pub fn deliver(&self, frame: &[u8]) -> bool {
+        self.shared.deliver(frame).is_some()
+    }
+
+    fn open_tunnel(
+        &self,
+        tunnel: &Tunnel,
+        socket: &Socket,
+        transport: Transport,
+    ) -> io::Result<Passage> {
+        let Shared { device, replay, network, .. } = &*self.shared;
+        let vip = tunnel.vip;
+        let source = network.source_near(vip, tunnel.backend.ip).ok_or_else(|| {
+            let family = if vip.is_ipv4() { "IPv4" } else { "IPv6" };
+            let cause = format!(
+                "{vip} cannot be checked through the tunnel, because this host has no {family} \
+                 address of its own for the reply; add one that is not a VIP"
+            );
+            io::Error::new(io::ErrorKind::AddrNotAvailable, cause)
+        })?;
+        device.confine(socket, vip.is_ipv6())?;
+        socket.bind(&SocketAddr::new(source, 0).into())?;
+        if transport == Transport::Tcp {
+            socket.set_tcp_mss(MAX_SEGMENT)?;
+        }
+        let local_port = match transport {
+            Transport::Icmp { identifier } => identifier,
+            _ => socket.local_addr()?.as_socket().map_or(0, |local| local.port()),
+        };
+
+        let mut table = self.shared.table();
+        let wire_port = table
+            .free_port(local_port)
+            .ok_or_else(|| io::Error::other("too many checks are under way"))?;
+        let inside = Ends { remote: device.stand_in(vip.is_ipv6(), wire_port), local_port };
+        let _claim = replay.claim_port(wire_port, vip);
+        table.insert(wire_port, Probe { tunnel: tunnel.clone(), inside, _claim });
+        let guard = Box::new(Guard { shared: self.shared.clone(), wire_port });
+        Ok(Passage { dial: inside.remote, guard })
+    }
+}
+
+impl Route for ProbeRoad {
+    fn open(&self, target: &Target, socket: &Socket, transport: Transport) -> io::Result<Passage> {
+        match target {
+            Target::Direct(_) => Direct.open(target, socket, transport),
+            Target::Tunnel(tunnel) => self.open_tunnel(tunnel, socket, transport),
+        }
+    }
+}
+
+impl Shared {
+    async fn carry(self: Arc<Self>) {
+        let mut frame = [0; Ethernet2Header::LEN + MAX_PACKET];
+        let mut upkeep = tokio::time::interval(LINGER / 2);
+        loop {
+            let packet = &mut frame[Ethernet2Header::LEN..];
+            tokio::select! {
+                // A probe's last packets are sent before it is forgotten, however late we run.
+                biased;
+                read = self.device.read(packet) => match read {
+                    Ok(length) => {
+                        if let Err(error) = self.send(&mut frame[..Ethernet2Header::LEN + length]) {
+                            tracing::debug!("a probe's packet was not sent: {error:#}");
+                        }
+                    }
+                    Err(error) => {
+                        return tracing::error!("health checks lost their TUN device; restart the daemon: {error}");
+                    }
+                },
+                _ = upkeep.tick() => self.table().expire(Instant::now()),
+            }
+        }
+    }
+
+    /// `frame` is a packet from the TUN behind room for an Ethernet header.
+    fn send(&self, frame: &mut [u8]) -> anyhow::Result<()> {
+        let (ethernet, packet) = frame.split_at_mut(Ethernet2Header::LEN);
+        // The kernel also sends its router solicitations and such.
+        let Some(inside) = ends_of(packet, Way::Out) else { return Ok(()) };
+        let wire_port = number_of(inside.remote);
+        let tunnel = match self.table().get(wire_port) {
+            Some(probe) if probe.inside == inside => probe.tunnel.clone(),
+            _ => return Ok(()),
+        };
+        translate(packet, Way::Out, Ends { remote: tunnel.vip, local_port: wire_port })
+            .context("it is cut short")?;
+        let ether_type = if tunnel.vip.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
+        ethernet.copy_from_slice(&Ethernet2Header { ether_type, ..<_>::default() }.to_bytes());
+
+        let outcome = self.replay.send_to(frame, &tunnel.pool, tunnel.backend, tunnel.forward)?;
+        let Some(device) = outcome.device else { bail!("{}", outcome.reason.meaning()) };
+        Ok(self.wire.send(device, &outcome.frame)?)
+    }
+
+    fn deliver(&self, frame: &[u8]) -> Option<()> {
+        let mut packet = split_frame(frame)?.1.to_vec();
+        let wire = ends_of(&packet, Way::Back)?;
+        let inside = self
+            .table()
+            .get(wire.local_port)
+            .filter(|probe| probe.tunnel.vip == wire.remote)?
+            .inside;
+        translate(&mut packet, Way::Back, inside)?;
+        self.device.write(&packet).ok()
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().expect("the table's methods do not panic")
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.shared.table().finish(self.wire_port, Instant::now());
+    }
+}
+
+fn number_of(stand_in: IpAddr) -> u16 {
+    match stand_in {
+        IpAddr::V4(address) => address.to_bits() as u16,
+        IpAddr::V6(address) => address.to_bits() as u16,
+    }
+}
