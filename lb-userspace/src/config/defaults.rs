@@ -69,11 +69,6 @@ impl Affinity {
 
 impl Pool {
     pub const DEFAULT_TABLE_SIZE: u32 = 65_537;
-
-    /// The checks that a backend must pass to serve `listen`.
-    pub fn checks_for(&self, listen: &Listen) -> Vec<Check> {
-        self.checks.clone().unwrap_or_else(|| vec![Check::new(CheckKind::default_for(listen))])
-    }
 }
 
 impl Default for Pool {
@@ -147,15 +142,6 @@ impl Check {
 }
 
 impl CheckKind {
-    /// Follows the protocol, except that `*` names no port to probe.
-    pub fn default_for(listen: &Listen) -> Self {
-        match listen.protocol {
-            _ if listen.is_wildcard() => Self::Ping,
-            Protocol::Tcp => Self::Tcp,
-            Protocol::Udp => Self::Udp,
-        }
-    }
-
     /// Its `type` in a config.
     pub fn name(&self) -> &'static str {
         match self {

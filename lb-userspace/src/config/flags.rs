@@ -1,8 +1,10 @@
 //! A config from command-line flags alone. It becomes TOML, and takes the road of a file.
 
+use std::net::IpAddr;
+
 use toml::{Table, Value};
 
-use super::{Error, Source};
+use super::{Error, Listen, Source};
 
 #[derive(Clone, Debug, Default)]
 pub struct Flags {
@@ -12,10 +14,12 @@ pub struct Flags {
     pub balancers: Vec<String>,
     pub forward: Option<String>,
     pub xdp_mode: Option<String>,
+    /// The VIPs that get `announce = "address"`.
+    pub held: Vec<IpAddr>,
 }
 
 impl Flags {
-    /// The name of the one service, and of its pool.
+    /// The name of the pool and its service. If only some VIPs are held, they get a service `held`.
     pub const NAME: &str = "default";
 
     /// Gives a valid config, or an error that names the flag.
@@ -24,16 +28,30 @@ impl Flags {
         let word = |value: &Option<String>| value.clone().map(Value::from);
         let node =
             table([("interfaces", list(&self.interfaces)), ("xdp_mode", word(&self.xdp_mode))]);
-        let service = table([
-            ("listen", list(&self.listen)),
-            ("pool", Some(Self::NAME.into())),
-            ("forward", word(&self.forward)),
-        ]);
+        let service = |listen: &[String], announce: Option<&str>| {
+            Some(Value::from(table([
+                ("listen", list(listen)),
+                ("pool", Some(Self::NAME.into())),
+                ("forward", word(&self.forward)),
+                ("announce", announce.map(Value::from)),
+            ])))
+        };
+        let (held, other): (Vec<_>, Vec<_>) = self.listen.iter().cloned().partition(|listen| {
+            listen.parse().is_ok_and(|listen: Listen| self.held.contains(&listen.address))
+        });
+        let services = match (held.is_empty(), other.is_empty()) {
+            (true, _) => table([(Self::NAME, service(&other, None))]),
+            (_, true) => table([(Self::NAME, service(&held, Some("address")))]),
+            _ => table([
+                (Self::NAME, service(&other, None)),
+                ("held", service(&held, Some("address"))),
+            ]),
+        };
         let pool = table([("backends", list(&self.backends))]);
         let root = table([
             ("node", Some(node.into())),
             ("fleet", Some(table([("balancers", list(&self.balancers))]).into())),
-            ("service", Some(table([(Self::NAME, Some(service.into()))]).into())),
+            ("service", Some(services.into())),
             ("pool", Some(table([(Self::NAME, Some(pool.into()))]).into())),
         ]);
         let source = Source { name: "the command line".into(), text: root.to_string() };

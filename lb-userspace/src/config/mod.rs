@@ -16,6 +16,8 @@ mod ports;
 mod problem;
 mod rules;
 mod source;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use desired::{

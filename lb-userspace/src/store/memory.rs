@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Answers, Endpoint};
+use crate::{
+    config::{Answers, Endpoint},
+    pool::KnownHealth,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -19,9 +22,7 @@ pub struct Memory {
 #[serde(default)]
 pub struct Remembered {
     /// `None` until a check has decided.
-    pub healthy: Option<bool>,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub reason: String,
+    pub health: Option<KnownHealth>,
     /// When the wait for a removed backend's flows ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub removal_deadline: Option<SystemTime>,

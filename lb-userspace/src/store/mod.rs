@@ -5,6 +5,8 @@
 
 mod file;
 mod memory;
+#[cfg(test)]
+mod tests;
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
@@ -20,6 +22,7 @@ use crate::config::State;
 
 const STATE: &str = "state.json";
 const MEMORY: &str = "memory.json";
+const WITHDRAWN: &str = "withdrawn";
 const LOCK: &str = "lock";
 
 /// A state directory, locked until the last clone is dropped or the process ends or re-executes.
@@ -44,6 +47,11 @@ pub enum Error {
     Newer { path: PathBuf, version: u32 },
 }
 
+/// Reads the state of a directory that a running daemon may hold, and writes nothing.
+pub fn peek(dir: &Path) -> Result<Option<State>, Error> {
+    file::read(&dir.join(STATE))
+}
+
 impl Store {
     /// Creates the directory if need be, and refuses if another daemon has it.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
@@ -62,7 +70,7 @@ impl Store {
 
     /// `None` if nothing was ever saved. A file that cannot be read is left as it is.
     pub fn load(&self) -> Result<Option<State>, Error> {
-        file::read(&self.dir.join(STATE))
+        peek(&self.dir)
     }
 
     /// Returns once the state would survive a power cut. If it fails, the old state stands.
@@ -76,6 +84,21 @@ impl Store {
 
     pub fn remember(&self, memory: &Memory) -> Result<(), Error> {
         file::write(&self.dir.join(MEMORY), memory)
+    }
+
+    pub fn is_withdrawn(&self) -> bool {
+        self.dir.join(WITHDRAWN).exists()
+    }
+
+    /// Kept as an empty file, which needs no free block, so a full disk can still be withdrawn.
+    pub fn set_withdrawn(&self, withdrawn: bool) -> Result<(), Error> {
+        let path = self.dir.join(WITHDRAWN);
+        let set = match (withdrawn, self.is_withdrawn()) {
+            (true, false) => fs::write(&path, ""),
+            (false, true) => fs::remove_file(&path),
+            _ => Ok(()),
+        };
+        set.and_then(|()| File::open(&self.dir)?.sync_all()).map_err(Error::io("write", &path))
     }
 }
 

@@ -130,7 +130,8 @@ impl Desired {
             }
             Change::Remove(address) => {
                 self.refuse_resolved(pool, &address)?;
-                overrides.entry(&address, listed).wanted = None;
+                let entry = overrides.entry(&address, listed);
+                (entry.wanted, entry.drain_deadline) = (None, None);
             }
             Change::Drain { address, deadline } => {
                 let entry = overrides.entry(&address, listed);

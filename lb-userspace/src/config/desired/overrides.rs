@@ -101,10 +101,16 @@ impl PoolOverrides {
             let unchanged = || Override::none(Some(Settings::of(backend)));
             self.0.entry(backend.address.clone()).or_insert_with(unchanged);
         }
-        self.0.values_mut().for_each(|entry| entry.wanted = None);
         for backend in wanted {
-            let entry = self.0.entry(backend.address.clone()).or_insert(Override::none(None));
-            entry.wanted = Some(Settings::of(backend));
+            self.0.entry(backend.address.clone()).or_insert(Override::none(None));
+        }
+        let mut wanted = settings_by_address(wanted);
+        for (address, entry) in &mut self.0 {
+            let was_listed = entry.wanted.is_some();
+            entry.wanted = wanted.remove(address);
+            if was_listed && entry.wanted.is_none() {
+                entry.drain_deadline = None;
+            }
         }
     }
 

@@ -1,0 +1,34 @@
+mod desired;
+mod diff;
+mod documents;
+mod limits;
+mod ports;
+mod refusals;
+mod values;
+
+use proptest::test_runner::{Config as Runner, RngSeed};
+
+use super::*;
+
+const NODE: &str = "[node]\ninterfaces = [\"eth0\"]\n";
+const LISTEN: &str = "listen = \"192.0.2.10:80/tcp\"";
+
+/// A config of one service and its pool `web`, each with these lines.
+fn web(service: &str, pool: &str) -> String {
+    let listen = if service.contains("listen") { "" } else { LISTEN };
+    format!("{NODE}[service.web]\npool = \"web\"\n{listen}\n{service}\n[pool.web]\n{pool}\n")
+}
+
+#[track_caller]
+fn accept(text: &str) -> Config {
+    parse("lb.toml", text).unwrap_or_else(|error| panic!("{error}"))
+}
+
+#[track_caller]
+fn refuse(text: &str) -> Error {
+    parse("lb.toml", text).err().unwrap_or_else(|| panic!("accepted:\n{text}"))
+}
+
+fn seeded() -> Runner {
+    Runner { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runner::default() }
+}
