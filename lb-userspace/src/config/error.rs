@@ -29,11 +29,13 @@ impl Error {
     }
 
     pub(super) fn syntax(name: &str, text: &str, error: &toml::de::Error) -> Self {
-        let found = error.span().and_then(|span| text.get(span)).unwrap_or_default();
+        let line = error.span().map(|span| around(text, span.start).concat()).unwrap_or_default();
         let fix = if error.message().contains("duplicate") {
             "keep one of the two, or merge them"
-        } else if found.contains(['“', '”', '‘', '’', '\u{a0}']) {
-            "type plain quotes and spaces in place of the typographic ones"
+        } else if line.contains(['“', '”', '‘', '’', '\u{a0}']) {
+            "this line has typographic quotes or a no-break space; type plain ones"
+        } else if line.contains('\r') {
+            "save the file with LF or CRLF line endings"
         } else {
             "write `key = value`, with text and addresses in \"quotes\" and lists in [a, b]"
         };
@@ -52,10 +54,8 @@ impl Error {
     }
 
     pub(super) fn at(name: &str, text: &str, span: Range<usize>, problem: Problem) -> Self {
-        let (before, after) = text.split_at(text.floor_char_boundary(span.start));
-        let line = before.matches('\n').count() + 1;
-        let head = before.rsplit('\n').next().unwrap_or_default();
-        let tail = after.lines().next().unwrap_or_default();
+        let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+        let [head, tail] = around(text, span.start);
         let column = head.chars().count() + 1;
 
         let shown = format!("{head}{tail}");
@@ -71,6 +71,12 @@ impl Error {
         let report = Renderer::plain().render(&[group.element(Level::HELP.message(&problem.fix))]);
         Self { problem: Box::new(problem), line: Some(line), column: Some(column), report }
     }
+}
+
+/// The line that holds `offset`, split there.
+fn around(text: &str, offset: usize) -> [&str; 2] {
+    let (before, after) = text.split_at(text.floor_char_boundary(offset));
+    [before.rsplit('\n').next(), after.lines().next()].map(Option::unwrap_or_default)
 }
 
 /// Follows `place` as far as the document goes, so a missing key is shown at its table.

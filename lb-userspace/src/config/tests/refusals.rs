@@ -40,6 +40,16 @@ fn an_empty_file_is_refused() {
 }
 
 #[test]
+fn characters_that_are_hard_to_see_are_named() {
+    for (from, to, says) in
+        [("\n", "\r", "line endings"), (" =", "\u{a0}=", "no-break"), ("\"", "”", "quotes or")]
+    {
+        let error = refuse(&NODE.replace(from, to));
+        assert!(error.problem.fix.contains(says), "{error}");
+    }
+}
+
+#[test]
 fn unreadable_files_are_refused() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("lb.toml");
