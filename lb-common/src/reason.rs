@@ -52,6 +52,8 @@ macro_rules! reasons {
     };
 }
 
+pub(crate) use reasons;
+
 reasons! {
     Forwarded Forwarded "forwarded" "sent to its backend",
     Forwarded IcmpError "icmp_error" "an ICMP error, sent to the backend of the flow that it quotes",

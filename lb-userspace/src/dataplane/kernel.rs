@@ -33,7 +33,7 @@ pub fn check_host() -> Result<()> {
 }
 
 /// Makes sure that `pin_dir` lies on a BPF file system.
-pub(super) fn mount_bpf_file_system(pin_dir: &Path) -> Result<()> {
+pub(crate) fn mount_bpf_file_system(pin_dir: &Path) -> Result<()> {
     let nearest = pin_dir.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
     let found = statfs(nearest).with_context(|| format!("cannot look at {}", nearest.display()))?;
     if found.filesystem_type() == BPF_FS_MAGIC {

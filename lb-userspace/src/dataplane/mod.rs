@@ -26,6 +26,7 @@ use std::{
 use anyhow::{Context, Result};
 pub use counters::{BackendCounters, Counters, Traffic};
 pub use kernel::check_host;
+pub(crate) use kernel::mount_bpf_file_system;
 pub use lb_common::{
     packet::PuntKind,
     reason::{Reason, Verdict},
