@@ -1,6 +1,7 @@
 //! Refuses a config that cannot work on this host, or that would cut the host off.
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
     ops::RangeInclusive,
 };
@@ -14,7 +15,7 @@ use super::{
     offloads,
     ports::{self, Ephemeral},
 };
-use crate::config::{BackendAddress, Config, Listen, Protocol, Service};
+use crate::config::{BackendAddress, Config, Forward, Listen, Protocol, Service};
 
 const SSH_PORT: u16 = 22;
 
@@ -46,6 +47,7 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
                 .with_context(|| format!("service.{name}"))?;
         }
     }
+    warn_of_unanswerable_sources(config, &view);
     check_nat_ports(config, &view, &ephemeral)
 }
 
@@ -136,6 +138,18 @@ fn is_main_address(vip: IpAddr, mirror: &Mirror, view: &View) -> bool {
         vip.is_ipv4() && !place.is_secondary && has_followers
     });
     leads_subnet || view.shared_vips.contains(&vip)
+}
+
+/// Under direct return the backends hold the VIP too, so they cannot answer a host that sends from it.
+fn warn_of_unanswerable_sources(config: &Config, view: &View) {
+    let direct = config.services.values().filter(|service| service.forward != Forward::Nat);
+    let vips: BTreeSet<_> = direct.flat_map(|it| &it.listen).map(|listen| listen.address).collect();
+    for vip in vips.intersection(&view.shared_vips) {
+        tracing::warn!(
+            "{vip} is both a VIP and this host's only address, so backends that hold it cannot \
+             answer this host's health checks or ARP; add a second address, or use forward = \"nat\""
+        );
+    }
 }
 
 fn check_nat_ports(config: &Config, view: &View, ephemeral: &Ephemeral) -> anyhow::Result<()> {

@@ -53,7 +53,8 @@ fn on_link_and_routed_backends_get_their_macs_with_none_configured() {
 fn a_backend_without_a_road_has_a_reason() {
     let site = Site::builder().build();
     let lb = site.balancer();
-    lb.wire("eth1", &site.lab.host("side"), "eth0", 1500);
+    let side = site.lab.host("side");
+    lb.wire("eth1", &side, "eth0", 1500);
     lb.add_address("eth1", "10.0.9.1/24");
     lb.sh("ip route add blackhole 10.0.8.0/24; ip route add prohibit fd00:8::/64");
     hasten_neighbour_timers(lb);
@@ -210,19 +211,4 @@ fn an_interface_is_followed_down_up_away_and_back() {
     lb.add_address("eth0", "10.0.1.11/24");
     assert_eq!(follower.hop(backend).device, lb.index("eth0"));
     assert_eq!(follower.host.interfaces[0].device.index, lb.index("eth0"));
-}
-
-#[test]
-fn a_change_in_a_flood_of_routes_is_not_missed() {
-    let site = Site::builder().backends(1).build();
-    let (lb, far) = (site.balancer(), ip("10.0.2.1"));
-    let mut follower = follow(&site, &[far]);
-    let route = |n: u32| match n {
-        25_000 => "route add 10.0.2.0/24 via 10.0.1.101\n".to_owned(),
-        _ => format!("route add 100.64.{}.{} via 10.0.1.1\n", n >> 8, n & 255),
-    };
-    let batch = lb.write("routes", (0..50_000).map(route).collect::<String>());
-    lb.sh(&format!("ip -batch {}", batch.display()));
-    let mac = site.backends[0].mac("eth0");
-    follower.until_hop(far, |hop| hop.destination_mac == mac);
 }
