@@ -16,7 +16,7 @@ use lb_common::{
 use lb_ebpf::{
     frame::Frame,
     headers::{self, tcp},
-    verifier::copy,
+    verifier::{copy, opaque},
 };
 
 use crate::{
@@ -105,6 +105,8 @@ fn try_port(job: Job, hash: u64) -> bool {
     if session.is_live(packet.now) {
         return holds(&session.outside, &packet.flow) && holds(&session.inside, &packet.translated);
     }
+    // Older verifiers lose a value's bounds in a byte swap, so the mask must stay.
+    let port = opaque(port.into()) as u16;
     let is_allowed = job.control.ports[usize::from(port)].get().0 & PortUse::NAT != 0;
     if is_allowed && packet.position == NO_PORT {
         packet.position = port.into();
