@@ -13,9 +13,9 @@ use rtnetlink::{
 use tokio::io::unix::AsyncFd;
 
 use super::{
-    Address, Link,
+    Address, Link, messages,
     neighbours::Entry,
-    netlink::{DATAGRAM_SIZE, messages, parse},
+    netlink::{DATAGRAM_SIZE, parse},
     route,
 };
 use crate::sys::readiness::readiness;

@@ -24,6 +24,7 @@ pub use check::check;
 pub use events::LinkChanges;
 pub use link::{LOOPBACK, Link, LinkKind};
 pub use netlink::Netlink;
+pub(crate) use netlink::messages;
 pub use network::{Handle, Network, Update};
 pub use offloads::explain_xdp_refusal;
 pub use roads::NoRoad;

@@ -47,7 +47,7 @@ impl Netlink {
         answer.ok_or_else(|| io::Error::other("the kernel's answer could not be read"))
     }
 
-    pub(super) fn dump(
+    pub(crate) fn dump(
         &self,
         request: RouteNetlinkMessage,
     ) -> io::Result<Vec<RouteNetlinkMessage>> {
@@ -94,7 +94,7 @@ impl Netlink {
     }
 }
 
-pub(super) fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+pub(crate) fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     iter::from_fn(move || {
         let length = NetlinkBuffer::new_checked(datagram).ok()?.length() as usize;
         let message = NetlinkBuffer::new(&datagram[..length]);

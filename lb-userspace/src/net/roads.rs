@@ -96,10 +96,7 @@ impl Roads {
         while let Some(ip) = self.doubted.pop_first() {
             let Some(backend) = self.backends.get_mut(&ip) else { continue };
             backend.route = netlink.route_to(ip)?;
-            let hops = match &backend.route {
-                Route::Unicast { hops, .. } => hops.as_slice(),
-                _ => &[],
-            };
+            let hops = backend.route.hops();
             let is_usable =
                 |hop: &&Hop| view.interface_on(hop.link).is_some_and(|it| it.1.is_running());
             let needed: Vec<Key> =

@@ -57,6 +57,11 @@ pub(crate) struct OwnRoute {
 }
 
 impl Netlink {
+    /// The links by which the kernel may send to `destination`.
+    pub fn links_to(&self, destination: IpAddr) -> io::Result<Vec<u32>> {
+        Ok(self.route_to(destination)?.hops().iter().map(|hop| hop.link).collect())
+    }
+
     pub(super) fn route_to(&self, destination: IpAddr) -> io::Result<Route> {
         let Some(chosen) = self.look_up(destination, RouteFlags::empty())? else {
             return Ok(Route::Unreachable);
@@ -132,6 +137,15 @@ impl Netlink {
                 Err(error)
             }
             _ => Ok(None),
+        }
+    }
+}
+
+impl Route {
+    pub fn hops(&self) -> &[Hop] {
+        match self {
+            Self::Unicast { hops, .. } => hops,
+            _ => &[],
         }
     }
 }
