@@ -4,12 +4,16 @@ mod setup;
 mod shell;
 mod test;
 
-use std::{env, path::Path, process::ExitCode};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::shell::{cargo, hand_over, lab_program, run};
+use crate::shell::{cargo, hand_over, root_runner, run};
 
 /// Sets up, demonstrates, tests and measures Lodestone. Each command installs what it lacks,
 /// and uses sudo only for system packages and for what runs in network namespaces.
@@ -57,7 +61,8 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Demo { keep } => {
             setup::for_demo()?;
-            run_lab_program("--bin demo", "demo", keep.then_some("--keep"))
+            let demo = build("--bin demo", "demo")?;
+            hand_over(root_runner()?.arg(demo).args(keep.then_some("--keep")))
         }
         Task::Test { filter } => {
             setup::for_tests()?;
@@ -68,19 +73,16 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Bench { options } => {
             setup::for_benchmark()?;
-            run_lab_program("--example bench", "examples/bench", options.iter().map(String::as_str))
+            let bench = build("--example bench", "examples/bench")?;
+            // Time that other processes took would be counted as the packets'.
+            hand_over(root_runner()?.args(["nice", "-n", "-20"]).arg(bench).args(options))
         }
     }
 }
 
 /// The dev profile serves the benchmark too: it times only eBPF, which is always optimised.
-fn run_lab_program<'a>(
-    target: &str,
-    file: &str,
-    options: impl IntoIterator<Item = &'a str>,
-) -> Result<()> {
+fn build(target: &str, file: &str) -> Result<PathBuf> {
     shell::say("Building");
     run(&mut cargo(&format!("build --workspace --bin lab-lodestone {target}")))?;
-    let program = env::current_exe()?.with_file_name(file);
-    hand_over(lab_program(&program)?.args(options))
+    Ok(env::current_exe()?.with_file_name(file))
 }

@@ -4,7 +4,6 @@ use std::{
     env,
     ffi::OsString,
     os::unix::process::CommandExt,
-    path::Path,
     process::{Command, Stdio},
 };
 
@@ -40,14 +39,15 @@ pub fn cargo(line: &str) -> Command {
 /// Cargo itself stays unprivileged; the programs that it builds and starts run as root.
 pub fn cargo_as_root(line: &str) -> Result<Command> {
     let mut cargo = cargo(line);
-    cargo.arg("--config").arg(format!("target.'cfg(all())'.runner={:?}", root_runner()?));
+    cargo.arg("--config").arg(format!("target.'cfg(all())'.runner={:?}", root_words()?));
     Ok(cargo)
 }
 
-pub fn lab_program(path: &Path) -> Result<Command> {
-    let runner = root_runner()?;
+/// Runs as root the program that is added as its argument.
+pub fn root_runner() -> Result<Command> {
+    let runner = root_words()?;
     let mut command = command(&runner[0]);
-    command.args(&runner[1..]).arg(path);
+    command.args(&runner[1..]);
     Ok(command)
 }
 
@@ -78,7 +78,7 @@ pub fn is_installed(program: &str) -> bool {
 }
 
 /// The words that make a program run as root, with this user's path.
-fn root_runner() -> Result<Vec<String>> {
+fn root_words() -> Result<Vec<String>> {
     let mut words = vec!["env".into(), format!("PATH={}", search_path().display())];
     if needs_sudo()? {
         say("Network namespaces and eBPF need root, so this step uses sudo");
