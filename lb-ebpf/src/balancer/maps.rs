@@ -129,16 +129,24 @@ pub fn set_cell_bits(index: u32, bits: u16) {
 }
 
 /// In a span of sorted pairs, the first pair whose key is at least `key`.
-#[inline(never)]
+#[inline(always)]
 pub fn first_pair_from(pairs: Span, key: u32) -> u32 {
-    let (mut low, mut high) = (0, pairs.len() / 2);
-    for _ in 0..24 {
+    search_pairs(pairs.start(), pairs.len() / 2, key)
+}
+
+/// Exported, so that the verifier checks it once, and not again on every path that calls it.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_pairs(start: u32, count: u32, key: u32) -> u32 {
+    let (mut low, mut high) = (0, count);
+    // A whole word, because older verifiers lose count when it shares a place on the stack.
+    for _ in 0..24_u64 {
         if low >= high {
             break;
         }
         let middle = (low + high) / 2;
         // Arithmetic in place of a branch gives the verifier one path, not 2^24.
-        let is_below = u32::from(read_cell(pairs.start() + middle * 2)).wrapping_sub(key) >> 31;
+        let is_below = u32::from(read_cell(start + middle * 2)).wrapping_sub(key) >> 31;
         let below = opaque(is_below).wrapping_neg();
         low += (middle + 1 - low) & below;
         high -= (high - middle) & !below;
