@@ -1,6 +1,10 @@
-//! Builds the eBPF objects that the library embeds.
+//! Builds the eBPF objects that the library embeds, and the code of the gRPC API.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,7 +13,20 @@ const OBJECTS: [&str; 3] = ["balancer", "agent", "driver"];
 
 fn main() -> Result<()> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    build_api(&out_dir)?;
     build_ebpf(out_dir)
+}
+
+fn build_api(out_dir: &Path) -> Result<()> {
+    println!("cargo::rerun-if-changed=proto");
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    compiler.include_source_info(true).open_file("lodestone/v1/balancer.proto")?;
+    fs::write(out_dir.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .type_attribute(".", "#[derive(serde::Serialize)]")
+        .compile_fds(compiler.file_descriptor_set())?;
+    Ok(())
 }
 
 /// aya-build cannot select the v3 instruction set, which has atomics and 32-bit jumps.

@@ -1,6 +1,14 @@
 //! Lodestone's control plane. docs/architecture.md shows how the modules fit together.
 
+pub mod api;
+
+pub mod cli;
+
+pub mod client;
+
 pub mod config;
+
+pub mod daemon;
 
 pub mod dataplane;
 

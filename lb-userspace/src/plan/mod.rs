@@ -1,5 +1,6 @@
 //! What the data path should do, as plain values. Uses neither aya nor tokio.
 
 mod model;
+mod pool_plan;
 
 pub use model::*;

@@ -1,0 +1,234 @@
+//! Each call, as a request to the daemon's task.
+
+use std::time::{Duration, Instant};
+
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use tokio_stream::wrappers::WatchStream;
+use tonic::{Request, Response, Status};
+use tracing::error;
+
+use super::{
+    proto::{self, balancer_server::Balancer, *},
+    requests::{self, optional, selection},
+};
+use crate::{
+    config::{Change, Source, limits},
+    daemon::{Daemon, Exit, Handle, Idleness, Installed, Refusal, Selection, Tier},
+};
+
+const IDLE_POLL: Duration = Duration::from_millis(100);
+
+type Reply<T> = Result<Response<T>, Status>;
+type Updates<T> = BoxStream<'static, Result<T, Status>>;
+
+pub struct Service<T> {
+    pub daemon: Handle<T>,
+    pub installed: Installed,
+}
+
+#[tonic::async_trait]
+impl<T: Tier> Balancer for Service<T> {
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<proto::Status> {
+        let pool = request.into_inner().pool;
+        self.ask(move |daemon| daemon.status(optional(&pool))).await
+    }
+
+    async fn get_readiness(&self, request: Request<GetReadinessRequest>) -> Reply<Readiness> {
+        let service = request.into_inner().service;
+        self.ask(move |daemon| daemon.readiness(optional(&service))).await
+    }
+
+    async fn add_backend(&self, request: Request<AddBackendRequest>) -> Reply<Changes> {
+        let AddBackendRequest { pool, address, weight, backup, quic_id } = request.into_inner();
+        let selection = selection(pool, &address, false)?;
+        let (address, quic_id) =
+            (selection.address.clone(), requests::quic_id(quic_id.as_deref())?);
+        let change = Change::Add { address, weight, backup, quic_id };
+        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+    }
+
+    async fn remove_backend(&self, request: Request<RemoveBackendRequest>) -> Reply<Changes> {
+        let RemoveBackendRequest { pool, address, all_pools, force } = request.into_inner();
+        let selection = selection(pool, &address, all_pools)?;
+        self.change(move |daemon| daemon.remove_backend(&selection, force)).await
+    }
+
+    async fn drain_backend(&self, request: Request<BackendRequest>) -> Reply<Changes> {
+        let selection = selected(request)?;
+        self.change(move |daemon| daemon.drain_backend(&selection)).await
+    }
+
+    async fn enable_backend(&self, request: Request<BackendRequest>) -> Reply<Changes> {
+        let selection = selected(request)?;
+        let change = Change::Enable(selection.address.clone());
+        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+    }
+
+    async fn set_weight(&self, request: Request<SetWeightRequest>) -> Reply<Changes> {
+        let SetWeightRequest { pool, address, weight, all_pools } = request.into_inner();
+        let selection = selection(pool, &address, all_pools)?;
+        let missing = "weight: missing; give one, or 0 for no new connections";
+        let weight = weight.ok_or_else(|| Status::invalid_argument(missing))?;
+        let change = Change::Weight { address: selection.address.clone(), weight };
+        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+    }
+
+    async fn reset_backend(&self, request: Request<BackendRequest>) -> Reply<Changes> {
+        let selection = selected(request)?;
+        let change = Change::Reset(selection.address.clone());
+        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+    }
+
+    async fn set_backends(&self, request: Request<SetBackendsRequest>) -> Reply<Changes> {
+        let backends = requests::backends(request.get_ref())?;
+        let pool = requests::pool(request.into_inner().pool)?;
+        self.change(move |daemon| daemon.set_backends(pool, backends)).await
+    }
+
+    type WaitIdleStream = Updates<IdleProgress>;
+
+    async fn wait_idle(&self, request: Request<WaitIdleRequest>) -> Reply<Self::WaitIdleStream> {
+        let WaitIdleRequest { pool, address, all_pools, timeout_ms } = request.into_inner();
+        let timeout = timeout_ms.map(|ms| Duration::from_millis(ms).min(limits::DURATION));
+        let wait = Wait {
+            daemon: self.daemon.clone(),
+            selection: selection(pool, &address, all_pools)?,
+            deadline: timeout.map(|timeout| Instant::now() + timeout),
+            last: None,
+        };
+        Ok(Response::new(stream::try_unfold(wait, Wait::next).boxed()))
+    }
+
+    async fn apply(&self, request: Request<ApplyRequest>) -> Reply<Changes> {
+        let ApplyRequest { config, path, dry_run, prune } = request.into_inner();
+        let source = Source { name: optional(&path).unwrap_or("config").into(), text: config };
+        self.change(move |daemon| daemon.apply(source, prune, dry_run)).await
+    }
+
+    async fn withdraw(&self, _: Request<WithdrawRequest>) -> Reply<Changes> {
+        self.change(|daemon| daemon.set_withdrawn(true)).await
+    }
+
+    async fn announce(&self, _: Request<AnnounceRequest>) -> Reply<Changes> {
+        self.change(|daemon| daemon.set_withdrawn(false)).await
+    }
+
+    async fn explain(&self, request: Request<ExplainRequest>) -> Reply<Explanation> {
+        let ExplainRequest { client, destination } = request.into_inner();
+        self.ask(move |daemon| daemon.tier().explain(&client, &destination, daemon.pools())).await
+    }
+
+    async fn upgrade(&self, _: Request<UpgradeRequest>) -> Reply<UpgradeResponse> {
+        if let Err(error) = self.installed.preflight().await {
+            let message = format!("not upgraded, and the daemon runs on: {error:#}");
+            error!("{message}");
+            return Err(Refusal::NotNow(message).into());
+        }
+        self.stop(Exit::Upgrade).await?;
+        Ok(Response::new(UpgradeResponse { path: self.installed.path().display().to_string() }))
+    }
+
+    async fn detach(&self, _: Request<DetachRequest>) -> Reply<Changes> {
+        self.stop(Exit::Detach).await?;
+        Ok(Response::new(Changes { changes: vec!["stopped the daemon and forwarding".into()] }))
+    }
+
+    type WatchStream = Updates<PoolView>;
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        let pool = requests::pool(request.into_inner().pool)?;
+        let name = pool.clone();
+        let schedules = self.daemon.ask(move |daemon| daemon.pools_mut().watch(&name)).await?;
+        let views = WatchStream::new(schedules).map(move |schedule| match schedule {
+            Some(schedule) => Ok(PoolView::new(&pool, &schedule)),
+            None => Err(Status::not_found(format!("the pool {pool} has left the config"))),
+        });
+        let end = stream::iter([Err(Status::unavailable("the daemon is stopping"))]);
+        Ok(Response::new(views.chain(end).boxed()))
+    }
+
+    async fn pick(&self, request: Request<PickRequest>) -> Reply<PickResponse> {
+        let PickRequest { pool, key } = request.into_inner();
+        let pool = requests::pool(pool)?;
+        let picked = self.daemon.ask(move |daemon| daemon.pools_mut().pick(&pool, optional(&key)));
+        Ok(Response::new(PickResponse { address: picked.await?.to_string() }))
+    }
+}
+
+impl<T: Tier> Service<T> {
+    async fn ask<R: Send + 'static>(
+        &self,
+        request: impl FnOnce(&mut Daemon<T>) -> Result<R, Refusal> + Send + 'static,
+    ) -> Reply<R> {
+        Ok(Response::new(self.daemon.ask(request).await?))
+    }
+
+    async fn change(
+        &self,
+        request: impl FnOnce(&mut Daemon<T>) -> Result<Vec<String>, Refusal> + Send + 'static,
+    ) -> Reply<Changes> {
+        self.ask(|daemon| Ok(Changes { changes: request(daemon)? })).await
+    }
+
+    async fn stop(&self, exit: Exit) -> Result<(), Refusal> {
+        let stop = move |daemon: &mut Daemon<T>| {
+            daemon.stop(exit);
+            Ok(())
+        };
+        self.daemon.ask(stop).await?;
+        self.daemon.stopped().await;
+        Ok(())
+    }
+}
+
+fn selected(request: Request<BackendRequest>) -> Result<Selection, Status> {
+    let BackendRequest { pool, address, all_pools } = request.into_inner();
+    selection(pool, &address, all_pools)
+}
+
+/// One `WaitIdle` call.
+struct Wait<T> {
+    daemon: Handle<T>,
+    selection: Selection,
+    /// The caller's, in place of the drain's.
+    deadline: Option<Instant>,
+    last: Option<IdleProgress>,
+}
+
+impl<T: Tier> Wait<T> {
+    /// Waits for something new to say. No flows is said only once it is certain.
+    async fn next(mut self) -> Result<Option<(IdleProgress, Self)>, Status> {
+        if self.last.is_some_and(|last| last.flows == 0) {
+            return Ok(None);
+        }
+        loop {
+            let selection = self.selection.clone();
+            let progress = match self.daemon.ask(move |daemon| daemon.idleness(&selection)).await? {
+                Idleness::Idle => Some(IdleProgress::default()),
+                Idleness::Busy { flows, deadline } => {
+                    let deadline = self.deadline.unwrap_or(deadline);
+                    let left = deadline.saturating_duration_since(Instant::now());
+                    let seconds_left = left.as_secs_f64().ceil() as u32;
+                    (flows > 0).then_some(IdleProgress { flows, seconds_left })
+                }
+            };
+            match progress {
+                Some(IdleProgress { flows: flows @ 1.., seconds_left: 0 }) => {
+                    return Err(Status::deadline_exceeded(format!(
+                        "the deadline has passed, and {} still holds flows: {flows}. They go on; \
+                         to cut them, remove it with --force",
+                        self.selection.address
+                    )));
+                }
+                Some(progress) if self.last != Some(progress) => {
+                    self.last = Some(progress);
+                    return Ok(Some((progress, self)));
+                }
+                _ => tokio::time::sleep(IDLE_POLL).await,
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! `lodestone check`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{
+    Options,
+    output::{self, count},
+};
+use crate::config;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    file: PathBuf,
+}
+
+pub fn run(Arguments { file }: &Arguments, options: &Options) -> Result<()> {
+    let config = match config::load(file) {
+        Ok(config) => config,
+        Err(error) if options.json => {
+            let config::Problem { place, cause, fix } = &*error.problem;
+            let report = json!({
+                "valid": false, "line": error.line, "column": error.column,
+                "place": place.to_string(), "cause": cause, "fix": fix,
+            });
+            output::print(&format!("{report:#}"))?;
+            return Err(error.into());
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let (services, pools) = (config.services.len() as u64, config.pools.len() as u64);
+    let backends = config.pools.values().map(|pool| pool.backends.len() as u64).sum::<u64>();
+    let report =
+        json!({ "valid": true, "services": services, "pools": pools, "backends": backends });
+    output::report(options, &report, |_| {
+        let counts = [count(services, "service"), count(pools, "pool"), count(backends, "backend")];
+        format!("{} is valid: {}", file.display(), counts.join(", "))
+    })
+}

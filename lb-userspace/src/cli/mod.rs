@@ -1,0 +1,144 @@
+//! The `lodestone` command: a file for each verb. The only module that prints.
+
+mod announce;
+mod apply;
+mod backend;
+mod check;
+mod detach;
+mod explain;
+mod output;
+mod ready;
+mod remote;
+mod run;
+mod status;
+mod upgrade;
+mod wait;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, Parser, Subcommand, error::ErrorKind};
+
+pub fn main() -> ExitCode {
+    let Cli { command, options } = Cli::parse();
+    let outcome = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(WORKER_THREADS)
+        .enable_all()
+        .build()
+        .map_err(anyhow::Error::from)
+        .and_then(|runtime| {
+            let command = command.unwrap_or_else(|| Command::Status(Default::default()));
+            let outcome = runtime.block_on(command.run(&options));
+            runtime.shutdown_background();
+            outcome
+        });
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        usage.exit();
+    }
+    let reader_left = error
+        .downcast_ref::<output::Unwritten>()
+        .is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe);
+    if !reader_left && !error.is::<output::Reported>() {
+        output::error(&error);
+    }
+    ExitCode::FAILURE
+}
+
+/// The kernel does the forwarding, so the control plane leaves a big machine's cores to it.
+const WORKER_THREADS: usize = 2;
+
+/// A Maglev-style XDP load balancer. With no command, shows the status.
+#[derive(Parser)]
+#[command(name = "lodestone", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+struct Options {
+    /// Report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// The daemon's API socket
+    #[arg(long, global = true, value_name = "PATH", env = "LODESTONE_SOCKET")]
+    #[arg(default_value = crate::api::DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// Where changes made through the API are stored
+    #[arg(long, global = true, value_name = "DIR", env = "LODESTONE_STATE_DIR")]
+    #[arg(default_value = "/var/lib/lodestone")]
+    state_dir: PathBuf,
+    /// Where maps and links are pinned, so that forwarding outlives the daemon
+    #[arg(long, global = true, value_name = "DIR", env = "LODESTONE_PIN_DIR")]
+    #[arg(default_value = "/sys/fs/bpf/lodestone")]
+    pin_dir: PathBuf,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Attach to the interfaces, and run the control plane in the foreground
+    Run(run::Arguments),
+    /// Stop forwarding, and undo all that `run` or `agent` set up
+    Detach,
+    /// Show services, backends, health, shares and rates
+    Status(status::Arguments),
+    /// Exit 0 if this balancer can serve, and 1 with the reasons if not
+    Ready(ready::Arguments),
+    /// Add, remove, drain or reweigh a backend
+    #[command(subcommand)]
+    Backend(backend::Verb),
+    /// Validate a config file; needs no privilege
+    Check(check::Arguments),
+    /// Show how a config file differs from what runs, then make it so, all or nothing
+    Apply(apply::Arguments),
+    /// Say which backend a client would reach, and why
+    Explain(explain::Arguments),
+    /// Stop announcing the VIPs and report not ready; forwarding goes on
+    Withdraw,
+    /// Undo `withdraw`
+    Announce,
+    /// Re-execute the installed binary, losing no packet
+    Upgrade,
+}
+
+impl Command {
+    async fn run(self, options: &Options) -> Result<()> {
+        match self {
+            Self::Run(arguments) => run::run(arguments, options).await,
+            Self::Detach => detach::run(options).await,
+            Self::Status(arguments) => status::run(arguments, options).await,
+            Self::Ready(arguments) => ready::run(arguments, options).await,
+            Self::Backend(verb) => backend::run(verb, options).await,
+            Self::Check(arguments) => check::run(&arguments, options),
+            Self::Apply(arguments) => apply::run(arguments, options).await,
+            Self::Explain(arguments) => explain::run(arguments, options).await,
+            Self::Withdraw => announce::withdraw(options).await,
+            Self::Announce => announce::announce(options).await,
+            Self::Upgrade => upgrade::run(options).await,
+        }
+    }
+}
+
+/// Wrong usage that clap cannot see by itself. It exits 2, with the usage of `verbs`.
+fn usage_error(verbs: &[&str], message: impl std::fmt::Display) -> anyhow::Error {
+    let mut root = Cli::command();
+    root.build();
+    let command = verbs.iter().fold(&mut root, |command, verb| {
+        command.find_subcommand_mut(verb).expect("a verb that is declared above")
+    });
+    command.error(ErrorKind::ValueValidation, message).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,26 @@
+//! `lodestone ready`.
+
+use anyhow::{Result, ensure};
+
+use super::{Options, output, remote};
+use crate::api::proto::{GetReadinessRequest, Readiness};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Ask about this service alone
+    service: Option<String>,
+}
+
+pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
+    let request = GetReadinessRequest { service: arguments.service.unwrap_or_default() };
+    let readiness = match remote::connect(options).await {
+        Ok(mut daemon) => remote::reply(daemon.get_readiness(request).await)?,
+        Err(error) => Readiness { ready: false, reasons: vec![error.to_string()] },
+    };
+    output::report(options, &readiness, |readiness| match readiness.ready {
+        true => "ready".into(),
+        false => readiness.reasons.iter().map(|reason| format!("not ready: {reason}\n")).collect(),
+    })?;
+    ensure!(readiness.ready, output::Reported);
+    Ok(())
+}

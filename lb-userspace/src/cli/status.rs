@@ -1,0 +1,181 @@
+//! `lodestone status`, and the bare command.
+
+use std::{
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{
+    Options,
+    output::{self, count, table},
+    remote::{self, NoDaemon},
+};
+use crate::api::proto::{
+    BackendStatus, GetStatusRequest, PoolStatus, ReasonCount, ServiceStatus, Status, Traffic,
+};
+
+/// A service with more listens shows these and a count; `--json` has them all.
+const LISTENS_SHOWN: usize = 4;
+
+#[derive(clap::Args, Default)]
+pub struct Arguments {
+    /// Show this pool and its services alone
+    pool: Option<String>,
+}
+
+pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
+    let mut daemon = match remote::connect(options).await {
+        Ok(daemon) => daemon,
+        Err(error) => return without_daemon(error, options),
+    };
+    let request = GetStatusRequest { pool: arguments.pool.unwrap_or_default() };
+    output::report(options, &remote::reply(daemon.get_status(request).await)?, describe)
+}
+
+fn without_daemon(error: anyhow::Error, options: &Options) -> Result<()> {
+    let Some(NoDaemon { forwarding, .. }) = error.downcast_ref() else { return Err(error) };
+    if options.json {
+        let status =
+            json!({ "pid": null, "attached": forwarding, "warnings": [error.to_string()] });
+        output::print(&format!("{status:#}"))?;
+    }
+    Err(error)
+}
+
+fn describe(status: &Status) -> String {
+    let mut sections = vec![heading(status)];
+    if !status.services.is_empty() {
+        let headings = ["SERVICE", "LISTEN", "POOL", "FORWARD", ">PACKETS/S", ">BITS/S", "STATE"];
+        sections.push(table(&headings, status.services.iter().map(service_row)));
+    }
+    sections.extend(status.pools.iter().map(describe_pool));
+    sections.push(describe_packets(&status.packets));
+    let drops = status.slow_path_drops.iter().filter(|(_, packets)| **packets > 0);
+    let drops: Vec<_> = drops.map(|(reason, packets)| format!("{packets} {reason}")).collect();
+    if !drops.is_empty() {
+        sections.push(format!("dropped on the slow path: {}", drops.join(", ")));
+    }
+    sections.join("\n\n")
+}
+
+fn heading(status: &Status) -> String {
+    let started = UNIX_EPOCH + Duration::from_millis(status.started_unix_ms);
+    let uptime = SystemTime::now().duration_since(started).unwrap_or_default().as_secs();
+    let mut lines = vec![format!(
+        "lodestone {} on {} ({} XDP), up {}, {}",
+        status.version,
+        status.interfaces.join(", "),
+        status.xdp_mode,
+        humantime::format_duration(Duration::from_secs(uptime)),
+        count(status.flows, "flow"),
+    )];
+    if status.withdrawn {
+        lines.push("withdrawn: no VIP is announced until `lodestone announce`".into());
+    }
+    lines.extend(status.warnings.iter().map(|warning| format!("warning: {warning}")));
+    lines.join("\n")
+}
+
+fn service_row(service: &ServiceStatus) -> Vec<String> {
+    let mut listen: Vec<_> = service.listen.iter().take(LISTENS_SHOWN).cloned().collect();
+    if service.listen.len() > LISTENS_SHOWN {
+        listen.push(format!("and {} more", service.listen.len() - LISTENS_SHOWN));
+    }
+    let whole: f64 = service.pools.values().map(|&part| f64::from(part)).sum();
+    let pools = service.pools.iter().map(|(pool, &part)| match service.pools.len() {
+        1 => pool.clone(),
+        _ => format!("{pool} {}", percent(f64::from(part) / whole)),
+    });
+    let state = match (service.ready, service.announced) {
+        (true, true) => format!("ready, announced by {}", service.announce),
+        (true, false) => "ready".into(),
+        (false, _) => format!("not ready: {}", service.reason),
+    };
+    let [packets, bits] = rates(service.traffic);
+    let (name, forward) = (service.name.clone(), service.forward.clone());
+    vec![
+        name,
+        listen.join("\n"),
+        pools.collect::<Vec<_>>().join("\n"),
+        forward,
+        packets,
+        bits,
+        state,
+    ]
+}
+
+fn describe_pool(pool: &PoolStatus) -> String {
+    let members = pool.backends.iter().filter(|backend| !backend.removed);
+    let up = members.clone().filter(|backend| backend.state == "up").count();
+    let mut lines = vec![match pool.removed {
+        true => format!("pool {}: removed, and finishing its flows", pool.name),
+        false => format!("pool {} ({}): {up} of {} up", pool.name, pool.scheduler, members.count()),
+    }];
+    if pool.fail_open {
+        lines.push(
+            "warning: failing open: no backend passes its check, so they all get traffic".into(),
+        );
+    }
+    lines.extend(pool.warnings.iter().map(|warning| format!("warning: {warning}")));
+    if !pool.backends.is_empty() {
+        let headings =
+            ["BACKEND", "STATE", ">WEIGHT", ">SHARE", ">FLOWS", ">PACKETS/S", ">BITS/S", "NOTES"];
+        lines.push(table(&headings, pool.backends.iter().map(backend_row)));
+    }
+    if !pool.removed_by_override.is_empty() {
+        lines.push(format!("  [override: removed] {}", pool.removed_by_override.join(", ")));
+    }
+    lines.join("\n")
+}
+
+fn backend_row(backend: &BackendStatus) -> Vec<String> {
+    let notes = [
+        (!backend.overrides.is_empty())
+            .then(|| format!("[override: {}]", backend.overrides.join(", "))),
+        backend.backup.then(|| "[backup]".into()),
+        (!backend.name.is_empty()).then(|| format!("[{}]", backend.name)),
+        Some(backend.reason.replace('\n', " ")),
+    ];
+    let [packets, bits] = rates(backend.traffic);
+    vec![
+        backend.address.clone(),
+        backend.state.clone(),
+        backend.weight.to_string(),
+        percent(backend.share),
+        backend.flows.to_string(),
+        packets,
+        bits,
+        notes.into_iter().flatten().collect::<Vec<_>>().join(" "),
+    ]
+}
+
+fn describe_packets(reasons: &[ReasonCount]) -> String {
+    let received: u64 = reasons.iter().map(|reason| reason.packets).sum();
+    let heading = format!("{} received", count(received, "packet"));
+    if received == 0 {
+        return heading;
+    }
+    let rows = reasons.iter().filter(|reason| reason.packets > 0).map(|row| {
+        vec![row.verdict.clone(), row.reason.clone(), row.packets.to_string(), row.meaning.clone()]
+    });
+    format!("{heading}\n{}", table(&["VERDICT", "REASON", ">PACKETS", "MEANING"], rows))
+}
+
+fn rates(traffic: Option<Traffic>) -> [String; 2] {
+    let traffic = traffic.unwrap_or_default();
+    [traffic.packets_per_second, traffic.bytes_per_second * 8.0].map(abbreviate)
+}
+
+fn abbreviate(number: f64) -> String {
+    let units = [(1e12, 'T'), (1e9, 'G'), (1e6, 'M'), (1e3, 'k')];
+    match units.into_iter().find(|(size, _)| number >= *size) {
+        Some((size, unit)) => format!("{:.1}{unit}", number / size),
+        None => format!("{number:.0}"),
+    }
+}
+
+fn percent(fraction: f64) -> String {
+    format!("{:.1}%", fraction * 100.0)
+}

@@ -1,0 +1,161 @@
+//! The control plane: one task owns the state, and takes probe results, events and requests.
+//!
+//! [`Daemon`] keeps the config, its overrides and the pools. A [`Tier`] carries out what the
+//! pools decide; [`xdp::Xdp`] is the one that drives the XDP program.
+
+mod change;
+mod handle;
+mod memory;
+mod pools;
+mod report;
+mod serve;
+mod tier;
+mod upgrade;
+pub mod xdp;
+
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::Result;
+pub use change::Selection;
+pub use handle::{Handle, Refusal};
+pub use pools::{Pools, Reach};
+pub use report::Idleness;
+pub use serve::{Exit, Signals, serve};
+pub use tier::Tier;
+use tracing::{info, warn};
+pub use upgrade::{CAN_START, Installed, PREFLIGHT_FLAG};
+
+use crate::{
+    config::{Desired, Rebased},
+    store::Store,
+};
+
+/// How long to wait for the roads. A live neighbour answers within a millisecond.
+const PATIENCE_AT_START: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_millis(250);
+
+pub struct Daemon<T> {
+    /// What SIGHUP reloads; `None` when flags gave the config.
+    config_file: Option<PathBuf>,
+    desired: Desired,
+    store: Store,
+    scribe: memory::Scribe,
+    pools: Pools,
+    tier: T,
+    withdrawn: bool,
+    /// The tier has yet to hear of a change to `withdrawn` or the services.
+    announcements_stale: bool,
+    /// Why the tier is behind the pools. It is tried again.
+    fault: Option<String>,
+    started: SystemTime,
+    exit: Option<Exit>,
+}
+
+impl<T: Tier> Daemon<T> {
+    /// Starts forwarding. If that fails, whatever forwarded before goes on.
+    pub fn start(
+        config_file: Option<PathBuf>,
+        Rebased { mut desired, lapsed }: Rebased,
+        store: Store,
+        mut tier: T,
+    ) -> Result<Self> {
+        let now = Instant::now();
+        let mut memory = store.recall().unwrap_or_else(|error| {
+            warn!("starting without the last known health: {error:#}");
+            Default::default()
+        });
+        desired.restore_answers(std::mem::take(&mut memory.answers));
+        tier.configure(desired.config());
+        let mut pools = Pools::new(tier.route(), desired.config());
+        pools.follow_config(&mut desired, &tier, now);
+        if tier.takes_over() {
+            pools.recall(memory.pools, now);
+        }
+        // Swapping the program in before the roads are known would lose packets.
+        tier.catch_up(&mut pools, PATIENCE_AT_START);
+        pools.follow_reach(&mut desired, &tier, now);
+        tier.survey(&mut pools);
+        pools.advance(Instant::now());
+        tier.apply(&pools)?;
+        tier.start()?;
+
+        lapsed.iter().for_each(|lapse| info!("no longer in force: {lapse}"));
+        if desired.is_applied() {
+            info!("the config given to `apply` stays in force, until the file changes");
+        }
+        if let Err(error) = store.save(desired.state()) {
+            warn!("{error:#}");
+        }
+        let withdrawn = store.is_withdrawn();
+        if withdrawn {
+            warn!("this balancer is withdrawn, until `lodestone announce`");
+        }
+        pools.publish(&tier);
+        Ok(Self {
+            config_file,
+            desired,
+            scribe: memory::Scribe::new(store.clone()),
+            store,
+            pools,
+            tier,
+            withdrawn,
+            announcements_stale: true,
+            fault: None,
+            started: SystemTime::now(),
+            exit: None,
+        })
+    }
+
+    pub fn tier(&self) -> &T {
+        &self.tier
+    }
+
+    pub fn pools(&self) -> &Pools {
+        &self.pools
+    }
+
+    pub fn pools_mut(&mut self) -> &mut Pools {
+        &mut self.pools
+    }
+
+    /// Ends the daemon once the request in hand is answered.
+    pub fn stop(&mut self, exit: Exit) {
+        self.exit = Some(exit);
+    }
+
+    /// Carries every input so far through to forwarding. Costs only what they changed.
+    fn settle(&mut self) -> Result<()> {
+        self.pools.follow_reach(&mut self.desired, &self.tier, Instant::now());
+        self.tier.survey(&mut self.pools);
+        self.pools.advance(Instant::now());
+        self.tier.apply(&self.pools)?;
+        self.pools.publish(&self.tier);
+        Ok(())
+    }
+
+    fn announce(&mut self) {
+        if !(std::mem::take(&mut self.announcements_stale) | self.pools.take_readiness_change()) {
+            return;
+        }
+        let services = self.desired.config().services.iter();
+        let serving = services
+            .filter(|(_, service)| !self.withdrawn && self.pools.obstacle(service).is_none())
+            .map(|(name, _)| name.clone())
+            .collect();
+        self.tier.announce(serving);
+    }
+
+    /// Keeps a lasting fault for `status`, and logs it once.
+    fn note_fault(&mut self, outcome: Result<()>) {
+        let fault = outcome.err().map(|error| format!("cannot update forwarding: {error:#}"));
+        match &fault {
+            _ if fault == self.fault => {}
+            Some(fault) => tracing::error!("{fault}"),
+            None => info!("forwarding is up to date again"),
+        }
+        self.fault = fault;
+    }
+}

@@ -1,0 +1,116 @@
+//! The daemon's loop, and how it ends.
+
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::{
+    net::UnixListener,
+    signal::unix::{Signal, SignalKind, signal},
+    sync::mpsc,
+    time::{sleep_until, timeout},
+};
+use tracing::{error, info};
+
+use super::{Daemon, Handle, Installed, Tier, handle::Request};
+use crate::api;
+
+/// How often a failed write to the kernel is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+/// How long the last replies get to reach their callers.
+const LAST_REPLIES: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// Withdraw the VIPs and stop forwarding.
+    Detach,
+    /// Leave forwarding as it is.
+    Leave,
+    /// Leave forwarding as it is, for the installed binary to take over.
+    Upgrade,
+}
+
+/// Made before anything is attached, so that no signal ends a start half-way.
+pub struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    pub fn catch() -> io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
+    }
+}
+
+/// Runs a daemon and its API until a signal or a request ends it.
+pub async fn serve<T: Tier>(
+    mut daemon: Daemon<T>,
+    listener: UnixListener,
+    installed: Installed,
+    signals: &mut Signals,
+) -> Result<Exit> {
+    let (handle, mut requests) = Handle::new();
+    let server = tokio::spawn(api::server(listener, handle, installed).await?);
+    let exit = daemon.run(&mut requests, signals).await;
+    let outcome = daemon.finish(exit).await;
+    drop(requests);
+    if let Ok(Ok(Err(fault))) = timeout(LAST_REPLIES, server).await {
+        error!("the API failed: {fault}");
+    }
+    outcome.map(|()| exit)
+}
+
+impl<T: Tier> Daemon<T> {
+    async fn run(
+        &mut self,
+        requests: &mut mpsc::Receiver<Request<T>>,
+        signals: &mut Signals,
+    ) -> Exit {
+        loop {
+            let outcome = self.settle();
+            self.note_fault(outcome);
+            self.announce();
+            self.scribe.keep_up(&mut self.pools, &self.desired);
+            if let Some(exit) = self.exit {
+                return exit;
+            }
+
+            let deadlines = self.pools.next_deadline().into_iter().chain(self.scribe.due());
+            let wake = deadlines.fold(Instant::now() + RETRY, Instant::min);
+            tokio::select! {
+                Some(request) = requests.recv() => request(self),
+                input = self.pools.next_input() => {
+                    self.pools.take(input, &mut self.desired, Instant::now());
+                }
+                event = self.tier.next_event() => {
+                    self.tier.handle(event, &mut self.pools, Instant::now());
+                }
+                () = sleep_until(wake.into()) => {}
+                _ = signals.hangup.recv() => self.reload(),
+                _ = signals.interrupt.recv() => self.stop(Exit::Detach),
+                _ = signals.terminate.recv() => self.stop(Exit::Leave),
+            }
+        }
+    }
+
+    async fn finish(self, exit: Exit) -> Result<()> {
+        self.scribe.finish(&self.pools, &self.desired).await;
+        drop(self.pools);
+        match exit {
+            Exit::Detach => {
+                self.tier.detach()?;
+                info!("withdrawn and detached");
+            }
+            Exit::Leave => info!("stopping; forwarding goes on until `lodestone detach`"),
+            Exit::Upgrade => info!("upgrading; forwarding goes on"),
+        }
+        Ok(())
+    }
+}

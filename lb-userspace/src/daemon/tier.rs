@@ -1,0 +1,70 @@
+//! What a daemon needs from the part that moves traffic.
+
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+use super::{Pools, Reach, Refusal};
+use crate::{
+    api::proto::{Explanation, Status},
+    config::Config,
+    health::Route,
+};
+
+/// Carries out what the pools decide. It lives on the daemon's task, so need not be `Send`.
+#[expect(async_fn_in_trait)]
+pub trait Tier: Reach + 'static {
+    type Event;
+
+    /// How probes reach backends.
+    fn route(&self) -> Arc<dyn Route>;
+
+    /// An earlier daemon's traffic is still flowing, so what it knew still holds.
+    fn takes_over(&self) -> bool;
+
+    /// Refuses a config that cannot be carried out here and now.
+    fn admit(&self, config: &Config) -> Result<()>;
+
+    /// Takes a config for the next [`Tier::apply`]. Members come from the pools.
+    fn configure(&mut self, config: &Config);
+
+    /// Tells the pools which backends can be reached.
+    fn survey(&mut self, pools: &mut Pools);
+
+    /// Surveys, then blocks until the host has answered all that was said, or `patience` runs out.
+    fn catch_up(&mut self, pools: &mut Pools, patience: Duration);
+
+    /// Makes traffic follow [`Pools::changed`] and the config.
+    fn apply(&mut self, pools: &Pools) -> Result<()>;
+
+    /// Begins to take traffic, after the first [`Tier::apply`].
+    fn start(&mut self) -> Result<()>;
+
+    /// Draws traffic for these services, and no others.
+    fn announce(&mut self, services: BTreeSet<String>);
+
+    /// Must be cancel-safe.
+    async fn next_event(&mut self) -> Self::Event;
+
+    fn handle(&mut self, event: Self::Event, pools: &mut Pools, now: Instant);
+
+    /// Why no service can be served, whatever the pools say.
+    fn obstacle(&self) -> Option<String>;
+
+    /// Adds what only the tier knows, such as traffic.
+    fn describe(&self, status: &mut Status);
+
+    fn explain(
+        &self,
+        client: &str,
+        destination: &str,
+        pools: &Pools,
+    ) -> Result<Explanation, Refusal>;
+
+    /// Withdraws, and stops taking traffic. A tier that is merely dropped may go on forwarding.
+    fn detach(self) -> Result<()>;
+}

@@ -1,0 +1,119 @@
+//! The road to each backend, and which pools must hear when one changes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    net::IpAddr,
+};
+
+use crate::{
+    config::{Config, Forward},
+    daemon::Pools,
+    net::NoRoad,
+    plan::Road,
+    pool::{Backend, Pool},
+};
+
+#[derive(Default)]
+pub struct Roads {
+    destinations: BTreeMap<IpAddr, Destination>,
+    by_pool: BTreeMap<String, BTreeSet<IpAddr>>,
+    /// Pools of services with `forward = "l2"`, which cannot cross a router.
+    on_link_only: BTreeSet<String>,
+}
+
+#[derive(Default)]
+struct Destination {
+    /// `None` until the network has answered.
+    road: Option<Result<Road, NoRoad>>,
+    pools: BTreeSet<String>,
+}
+
+impl Roads {
+    pub fn to(&self, backend: IpAddr) -> Option<Road> {
+        self.known(backend)?.as_ref().ok().copied()
+    }
+
+    pub fn is_pending(&self, backend: IpAddr) -> bool {
+        matches!(self.known(backend), None | Some(Err(NoRoad::Resolving(_))))
+    }
+
+    pub fn configure(&mut self, config: &Config) {
+        let services = config.services.values().filter(|service| service.forward == Forward::L2);
+        self.on_link_only = services.flat_map(|service| service.pools.keys().cloned()).collect();
+    }
+
+    /// Follows the pools' backends. Gives all their addresses if those have changed.
+    pub fn survey(&mut self, pools: &mut Pools) -> Option<BTreeSet<IpAddr>> {
+        let (mut any_new, mut left) = (false, Vec::new());
+        for name in pools.take_regrouped() {
+            let backends = pools.get(&name).map(Pool::backends).unwrap_or_default();
+            let now: BTreeSet<_> = backends.iter().map(|backend| backend.endpoint().ip).collect();
+            let before = self.by_pool.remove(&name).unwrap_or_default();
+            for &ip in now.difference(&before) {
+                any_new |= !self.destinations.contains_key(&ip);
+                self.destinations.entry(ip).or_default().pools.insert(name.clone());
+            }
+            left.extend(before.difference(&now).map(|&ip| (ip, name.clone())));
+            self.tell(&name, pools);
+            if !now.is_empty() {
+                self.by_pool.insert(name, now);
+            }
+        }
+
+        // Only now, or an address that moves between pools would lose its road.
+        let listed = self.destinations.len();
+        for (ip, pool) in left {
+            if let Entry::Occupied(mut destination) = self.destinations.entry(ip) {
+                destination.get_mut().pools.remove(&pool);
+                if destination.get().pools.is_empty() {
+                    destination.remove();
+                }
+            }
+        }
+        (any_new || self.destinations.len() < listed)
+            .then(|| self.destinations.keys().copied().collect())
+    }
+
+    pub fn learn(&mut self, roads: BTreeMap<IpAddr, Result<Road, NoRoad>>, pools: &mut Pools) {
+        let mut affected = BTreeSet::new();
+        for (ip, road) in roads {
+            if let Some(destination) = self.destinations.get_mut(&ip) {
+                destination.road = Some(road);
+                affected.extend(destination.pools.iter().cloned());
+            }
+        }
+        for name in affected {
+            self.tell(&name, pools);
+            pools.reroute(&name);
+        }
+    }
+
+    fn known(&self, backend: IpAddr) -> Option<&Result<Road, NoRoad>> {
+        self.destinations.get(&backend)?.road.as_ref()
+    }
+
+    fn tell(&self, name: &str, pools: &mut Pools) {
+        let on_link_only = self.on_link_only.contains(name);
+        pools.feed(name, |pool| {
+            let judge = |backend: &Backend| (backend.endpoint(), self.judge(backend, on_link_only));
+            for (endpoint, road) in pool.backends().iter().map(judge).collect::<Vec<_>>() {
+                pool.set_road(endpoint, road);
+            }
+        });
+    }
+
+    fn judge(&self, backend: &Backend, on_link_only: bool) -> Result<(), String> {
+        let ip = backend.endpoint().ip;
+        match self.known(ip) {
+            // It takes nothing before its first check, and is `unknown` rather than `down`.
+            _ if self.is_pending(ip) && backend.known_health().is_none() => Ok(()),
+            None => Err("its route is not known yet".into()),
+            Some(Err(no_road)) => Err(no_road.to_string()),
+            Some(Ok(Road::Via(hop))) if on_link_only && !hop.on_link => {
+                Err("it is behind a router, which forward = \"l2\" cannot cross; use a tunnel"
+                    .into())
+            }
+            Some(Ok(_)) => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,446 @@
+//! The `lodestone` command, as an operator uses it.
+//!
+//! Most services here use NAT, whose backends need no agent.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
+
+use lb_tests::{
+    Family::V4, Host, Lab, Nginx, ON_LINK_VIP, Output, Process, Signal, Site, VIP, http,
+    lodestone_binary, wait_until,
+};
+use serde_json::{Value, json};
+
+const NAT: &str = "forward = \"nat\"";
+const CHECK: &str = r#"check = { type = "http", path = "/health", interval = "300ms", timeout = "300ms", fall = 5 }"#;
+const B1: &str = "10.0.1.101";
+const B2: &str = "10.0.1.102";
+const B3: &str = "10.0.1.103";
+
+#[test]
+fn wrong_usage_exits_2_and_names_the_flag() {
+    let lab = Lab::new();
+    let host = lab.host("a");
+    for (arguments, words) in [
+        ("stauts", "status"),
+        ("run", "--config"),
+        ("run --config a.toml --backend 10.0.0.1", "cannot be used with"),
+        ("run --interface eth0", "--listen"),
+        ("run --interface eth0 --listen 203.0.113.10/tcp", "--listen"),
+        ("run --interface eth0 --listen 203.0.113.10:80/tcp --backend 10.0.0.256", "--backend"),
+        ("run --interface eth0 --listen 203.0.113.10:80/tcp --forward gu", "gue"),
+        ("agent --interface eth0 --listen 203.0.113.10:80/tcp --balancers x/y", "--balancers"),
+        ("backend drain web", "ADDRESS"),
+        ("backend drain web 10.0.0.1 --timeout 1s", "--wait"),
+        ("backend drain web 10.0.0.1 --wait --timeout soon", "soon"),
+        ("backend weight web 10.0.0.1 heavy", "not a weight"),
+        ("backend weight web 10.0.0.1", "a pool, an address and a weight"),
+    ] {
+        assert_fails(&host.try_lodestone(arguments), 2, words);
+    }
+    assert!(!host.state_dir().exists());
+}
+
+#[test]
+fn check_and_a_missing_daemon_need_no_privilege() {
+    let site = Site::builder().backends(1).build();
+    let lb = site.balancer();
+    let config = site.config(&site.backend_ips(V4), "", "");
+    lb.write("good.toml", &config);
+    lb.write("bad.toml", config.replace("backends =", "backend ="));
+
+    assert!(unprivileged(lb, "check good.toml").stdout.contains("1 service, 1 pool, 1 backend"));
+    assert_fails(&unprivileged(lb, "check bad.toml"), 1, "bad.toml:");
+    let report = parse(&unprivileged(lb, "check bad.toml --json").stdout);
+    assert_eq!(report["valid"], false);
+    assert!(report["fix"].as_str().unwrap().contains("backends"), "{report}");
+    assert_fails(&lb.try_lodestone("check nowhere.toml"), 1, "nowhere.toml");
+
+    assert_fails(&lb.try_lodestone(""), 1, "no daemon is running");
+    assert_eq!(lb.try_lodestone("ready").code, Some(1));
+    assert_eq!(lb.lodestone("detach").trim(), "nothing to change");
+}
+
+#[test]
+fn a_failed_start_changes_nothing() {
+    let site = Site::builder().backends(1).build();
+    let lb = site.balancer();
+    let config = site.config(&site.backend_ips(V4), "announce = \"address\"", "");
+    lb.write("good.toml", &config);
+    lb.write("empty.toml", "");
+    lb.write("eth9.toml", config.replace("eth0", "eth9"));
+    let snapshot = || lb.sh("ip -d link; ip -br address; find /sys/fs/bpf -type f");
+    let before = snapshot();
+
+    assert_fails(&unprivileged(lb, "run --config good.toml"), 1, "root");
+    assert_fails(&lb.try_lodestone("run --config empty.toml"), 1, "empty.toml");
+    assert!(!lb.state_dir().exists());
+    assert_fails(&lb.try_lodestone("run --config eth9.toml"), 1, "eth9");
+    assert_fails(&lb.try_lodestone("run --config good.toml --socket good.toml"), 1, "not a socket");
+    assert_eq!(fs::read_to_string(lb.dir().join("good.toml")).unwrap(), config);
+    assert_eq!(snapshot(), before);
+    assert!(!lb.socket().exists());
+}
+
+#[test]
+fn a_second_daemon_and_another_program_are_refused() {
+    let (site, _servers, mut daemon) = serving(1);
+    let lb = site.balancer();
+    let program = lb.xdp_program("eth0");
+    let run = |flags: &str| lb.try_lodestone(&format!("run --config lodestone.toml {flags}"));
+
+    assert_fails(&run(""), 1, "another daemon");
+    assert_fails(&run("--state-dir other"), 1, "another daemon is listening");
+    assert_fails(&run("--state-dir other --socket other.sock"), 1, "--pin-dir");
+    assert_fails(&lb.try_lodestone("detach --socket other.sock"), 1, "a running daemon");
+    let apart = run("--state-dir other --socket other.sock --pin-dir /sys/fs/bpf/other");
+    assert_fails(&apart, 1, "already has an XDP program");
+
+    assert_eq!(lb.sh("find /sys/fs/bpf -path '*other*' -type f"), "");
+    assert_eq!(lb.xdp_program("eth0"), program);
+    daemon.assert_running();
+    lb.lodestone("ready");
+    assert_eq!(reached(&site), ["b1"]);
+    assert_eq!(fs::metadata(lb.socket()).unwrap().permissions().mode() & 0o777, 0o660);
+}
+
+#[test]
+fn flags_alone_hold_the_vip_and_print_a_working_agent_command() {
+    let site = Site::builder().backends(2).build();
+    let (lb, vip) = (site.balancer(), ON_LINK_VIP.port(V4, 80));
+    let _servers: Vec<_> = site.backends.iter().map(|backend| Nginx::start(backend)).collect();
+    let mut daemon = lb.spawn_lodestone(&format!(
+        "run --interface eth0 --listen {vip}/tcp --backend {B1} --backend {B2}"
+    ));
+    let log = daemon.wait_for_log("sudo lodestone agent");
+    let command = log.lines().find_map(|line| line.trim().strip_prefix("sudo ")).unwrap();
+    let holds_vip = |host: &Host| host.sh("ip address").contains(&format!("{}/", ON_LINK_VIP.v4));
+    assert!(!holds_vip(lb), "no backend answers yet");
+
+    let _agents: Vec<_> = site.backends.iter().map(|it| it.spawn_sh("agent", command)).collect();
+    lb.wait_until_all_up();
+    wait_until("the VIP is held", || holds_vip(lb));
+    assert_eq!(http::spread(&site.client, vip, 40).len(), 2);
+    assert!(site.backends[0].lodestone("status").contains("agent"));
+
+    lb.lodestone("withdraw");
+    assert!(!holds_vip(lb));
+    assert!(lb.try_lodestone("ready").stdout.contains("withdrawn"));
+    lb.lodestone("upgrade");
+    assert!(!holds_vip(lb));
+    lb.lodestone("announce");
+    assert!(holds_vip(lb));
+
+    assert!(daemon.stop(Signal::SIGINT).success());
+    assert!(!holds_vip(lb));
+    assert_eq!(lb.xdp_program("eth0"), None);
+    site.backends[0].lodestone("detach");
+    assert!(!holds_vip(&site.backends[0]));
+}
+
+#[test]
+fn forwarding_outlives_sigterm_and_ends_with_detach() {
+    let (site, _servers, mut daemon) = serving(1);
+    let lb = site.balancer();
+    assert!(daemon.stop(Signal::SIGTERM).success());
+    assert_eq!(reached(&site), ["b1"]);
+    assert_fails(&lb.try_lodestone("status"), 1, "forwarding goes on, but no daemon is watching");
+    assert_eq!(parse(&lb.try_lodestone("status --json").stdout)["attached"], true);
+    assert!(lb.lodestone("detach").contains("stopped forwarding"));
+    assert_eq!(lb.xdp_program("eth0"), None);
+
+    let mut daemon = lb.start_balancer(&config(&site, &[B1], ""));
+    lb.wait_until_all_up();
+    lb.lodestone("detach");
+    assert!(daemon.wait().success());
+    assert_eq!(lb.xdp_program("eth0"), None);
+    assert_eq!(lb.sh("find /sys/fs/bpf -path '*lodestone*' -type f"), "");
+}
+
+#[test]
+fn status_and_explain_tell_what_happens_and_why() {
+    let (site, servers, _daemon) = serving(3);
+    let lb = site.balancer();
+    let mut held = http::Connection::open(&site.client, VIP.port(V4, 80)).unwrap();
+    let holder = held.backend().unwrap();
+    let client = held.stream().local_addr().unwrap();
+    let explained = parse(&lb.lodestone(&format!("explain {client} {}:80/tcp --json", VIP.v4)));
+    assert_eq!(explained["backend"], holder.replace('b', "10.0.1.10"));
+    let stray = lb.lodestone(&format!("explain {} {}:81/tcp", client.ip(), VIP.v4));
+    assert!(stray.contains("no service listens"), "{stray}");
+    assert_fails(&lb.try_lodestone(&format!("explain ::1 {}:80/tcp", VIP.v4)), 1, "same family");
+
+    lb.lodestone(&format!("backend weight web {B1} 3"));
+    servers[2].set_healthy(false);
+    lb.wait_for_state("web", B3, "down");
+    lb.wait_for_status("the flow is counted", |status| status.0["flows"].as_u64() >= Some(1));
+    let status = lb.status();
+    assert_eq!(status.backend("web", B1).unwrap()["share"], 0.75);
+    assert!(status.0["services"][0]["traffic"]["packets"].as_u64() > Some(0));
+    let text = lb.lodestone("");
+    println!("{text}\n{}", lb.lodestone(&format!("explain {client} {}:80/tcp", VIP.v4)));
+    for words in ["2 of 3 up", "[override: weight]", "HTTP 500", "75.0%", "forwarded"] {
+        assert!(text.contains(words), "{words} is not in\n{text}");
+    }
+
+    lb.lodestone(&format!("backend drain web {B2}"));
+    servers.iter().for_each(|server| server.set_healthy(false));
+    lb.wait_for_status("it fails open", |status| status.0["pools"][0]["fail_open"] == true);
+    assert!(lb.lodestone("status").contains("failing open"));
+    assert_eq!(reached(&site), ["b1", "b3"]);
+    lb.lodestone("ready web");
+    assert_fails(&lb.try_lodestone("ready shop"), 1, "no service \"shop\"");
+}
+
+#[test]
+fn drain_and_remove_wait_for_connections_and_force_cuts_them() {
+    let (site, _servers, _daemon) = serving(2);
+    let lb = site.balancer();
+    let mut held = hold(&site, "b1");
+    let late = lb.try_lodestone(&format!("backend drain web {B1} --wait --timeout 1s"));
+    assert_fails(&late, 1, "still holds flows: 1");
+    assert_eq!(reached(&site), ["b2"]);
+    assert_eq!(held.backend().unwrap(), "b1");
+
+    let mut wait = lb.spawn_lodestone(&format!("backend drain --all-pools {B1} --wait"));
+    wait.wait_for_log("1 flow left");
+    assert!(wait.log().contains("nothing to change"));
+    drop(held);
+    assert!(wait.wait().success());
+    assert_eq!(lb.status().state("web", B1), Some("drained"));
+
+    lb.lodestone(&format!("backend enable web {B1} --wait"));
+    let mut held = hold(&site, "b1");
+    lb.lodestone(&format!("backend remove web {B1}"));
+    assert_eq!(lb.lodestone(&format!("backend remove web {B1}")).trim(), "nothing to change");
+    assert_eq!(lb.status().backend("web", B1).unwrap()["removed"], true);
+    assert_eq!(held.backend().unwrap(), "b1");
+    assert!(lb.lodestone(&format!("backend remove web {B1} --force --wait")).contains("cut"));
+    assert_eq!(lb.status().backend("web", B1), None);
+    held.stream().set_read_timeout(Some(std::time::Duration::from_secs(1))).unwrap();
+    assert!(held.backend().is_err());
+
+    lb.lodestone(&format!("backend reset web {B1}"));
+    lb.wait_for_state("web", B1, "up");
+    let absent = lb.try_lodestone("backend add web 10.0.1.199 --wait --timeout 500ms");
+    assert_fails(&absent, 1, "10.0.1.199 is");
+}
+
+#[test]
+fn apply_and_sighup_change_all_or_nothing() {
+    let (site, _servers, mut daemon) = serving(3);
+    let lb = site.balancer();
+    let mut held = hold(&site, "b3");
+    lb.lodestone(&format!("backend drain web {B2}"));
+    lb.write("next.toml", config(&site, &[B1, B2], "slow_start = \"1s\""));
+
+    let difference = lb.lodestone("apply next.toml --dry-run");
+    assert!(difference.contains(B3) && difference.contains("slow_start"), "{difference}");
+    assert_eq!(reached(&site), ["b1", "b3"]);
+    lb.write("bad.toml", config(&site, &[B1], "").replace("eth0", "eth9"));
+    assert_fails(&lb.try_lodestone("apply bad.toml"), 1, "eth9");
+    assert_eq!(reached(&site), ["b1", "b3"]);
+
+    lb.lodestone("apply next.toml");
+    assert_eq!(lb.status().state("web", B1), Some("up"));
+    assert_eq!(reached(&site), ["b1"]);
+    assert_eq!(lb.lodestone("apply next.toml").trim(), "nothing to change");
+    assert!(lb.lodestone("apply next.toml --prune").contains("drain"));
+    assert_eq!(lb.status().state("web", B2), Some("up"));
+
+    for (bad, place) in
+        [(String::new(), "lodestone.toml"), (config(&site, &[B1], "wieght = 1"), "wieght")]
+    {
+        let refusals = daemon.log().matches("reload refused").count();
+        lb.write("lodestone.toml", bad);
+        daemon.signal(Signal::SIGHUP);
+        wait_until("it refuses", || daemon.log().matches("reload refused").count() > refusals);
+        assert!(daemon.log().contains(place));
+        assert_eq!(lb.status().state("web", B2), Some("up"));
+    }
+    lb.write("lodestone.toml", config(&site, &[B2], "").replace("100000", "200000"));
+    daemon.signal(Signal::SIGHUP);
+    daemon.wait_for_log("reloaded");
+    assert_eq!(reached(&site), ["b2"]);
+    assert_eq!(held.backend().unwrap(), "b3");
+}
+
+#[test]
+fn a_change_that_the_kernel_or_the_disk_refuses_is_undone() {
+    let (site, _servers, _daemon) = serving(2);
+    let lb = site.balancer();
+    lb.wire("eth1", &site.router, "spare", 1500);
+    lb.write("other.toml", config(&site, &[B1], "").replace("eth0", "eth1"));
+    let apart = "--state-dir other --socket other.sock --pin-dir /sys/fs/bpf/other";
+    let mut other = lb.spawn_lodestone(&format!("run --config other.toml {apart}"));
+    other.wait_for_log("attached to eth1");
+
+    lb.write("both.toml", config(&site, &[B1], "").replace("\"eth0\"", "\"eth0\", \"eth1\""));
+    assert_fails(&lb.try_lodestone("apply both.toml"), 1, "already has an XDP program");
+    assert_eq!(lb.status().0["interfaces"], json!(["eth0"]));
+    assert_eq!(lb.status().state("web", B2), Some("up"));
+    lb.lodestone("ready");
+    assert_eq!(reached(&site), ["b1", "b2"]);
+
+    fs::rename(lb.state_dir(), lb.dir().join("moved")).unwrap();
+    assert_fails(&lb.try_lodestone(&format!("backend drain web {B2}")), 1, "state.json");
+    assert_eq!(lb.status().backend("web", B2).unwrap()["overrides"], json!([]));
+    assert_eq!(reached(&site), ["b1", "b2"]);
+}
+
+#[test]
+fn a_pool_that_leaves_the_config_stays_until_its_flows_finish() {
+    let (site, _servers, _daemon) = serving(2);
+    let lb = site.balancer();
+    let held = hold(&site, "b1");
+    let renamed =
+        config(&site, &[B2], "").replace("pool.web", "pool.new").replace("\"web\"", "\"new\"");
+    lb.write("next.toml", renamed);
+    lb.lodestone("apply next.toml");
+    lb.wait_for_status("only the busy backend is left", |status| {
+        status.backend("web", B2).is_none()
+    });
+    assert_eq!(lb.status().state("web", B1), Some("draining"));
+    lb.lodestone(&format!("backend remove web {B1} --force"));
+    assert_eq!(lb.status().0["pools"].as_array().unwrap().len(), 1);
+    drop(held);
+}
+
+#[test]
+fn overrides_health_and_flows_survive_a_crash() {
+    let site = Site::builder().backends(3).build();
+    let lb = site.balancer();
+    let servers: Vec<_> = site.backends.iter().map(|backend| Nginx::start(backend)).collect();
+    let config = config(&site, &[B1, B2], "");
+    let mut daemon = lb.start_balancer(&config);
+    lb.lodestone(&format!("backend add web {B3} --weight 2 --wait"));
+    lb.wait_until_all_up();
+    let (mut drained, mut removed) = (hold(&site, "b1"), hold(&site, "b2"));
+    lb.lodestone(&format!("backend drain web {B1}"));
+    lb.lodestone(&format!("backend remove web {B2}"));
+    wait_until("the removal is remembered", || {
+        fs::read_to_string(lb.state_dir().join("memory.json"))
+            .is_ok_and(|it| it.contains("removal"))
+    });
+
+    let _daemon = under_load(&site, || {
+        daemon.stop(Signal::SIGKILL);
+        // A daemon that forgot its health would wait for a pass that never comes.
+        servers[2].set_healthy(false);
+        let mut daemon = lb.start_balancer(&config);
+        daemon.wait_for_log("took over");
+        daemon
+    });
+    let status = lb.status();
+    assert_eq!(status.state("web", B1), Some("draining"));
+    assert_eq!(status.backend("web", B3).unwrap()["weight"], 2);
+    assert_eq!(status.0["pools"][0]["removed_by_override"], json!([B2]));
+    assert_eq!(
+        (drained.backend().unwrap(), removed.backend().unwrap()),
+        ("b1".into(), "b2".into())
+    );
+    assert_eq!(reached(&site), ["b3"]);
+}
+
+#[test]
+fn upgrade_loses_nothing_and_a_failed_one_leaves_the_old_running() {
+    let site = Site::builder().backends(2).build();
+    let lb = site.balancer();
+    let _servers: Vec<_> = site.backends.iter().map(|backend| Nginx::start(backend)).collect();
+    let installed = lb.dir().join("installed");
+    let install = |binary: &std::path::Path| {
+        symlink(binary, lb.dir().join("new")).unwrap();
+        fs::rename(lb.dir().join("new"), &installed).unwrap();
+    };
+    install(&lodestone_binary());
+    let config = config(&site, &[B1, B2], "");
+    lb.write("lodestone.toml", &config);
+    let mut daemon = lb.spawn_sh("run", "./installed run --config lodestone.toml");
+    daemon.wait_for_log("attached");
+    lb.wait_until_all_up();
+    let mut held = hold(&site, "b1");
+    let (before, program) = (lb.status().0, lb.xdp_program("eth0"));
+
+    for (binary, words) in [("/bin/false", "cannot start"), ("/bin/true", "is not Lodestone")] {
+        install(binary.as_ref());
+        assert_fails(&lb.try_lodestone("upgrade"), 1, words);
+    }
+    install(&lodestone_binary());
+    lb.write("lodestone.toml", "[node");
+    assert_fails(&lb.try_lodestone("upgrade"), 1, "lodestone.toml");
+    assert_eq!(lb.status().0["started_unix_ms"], before["started_unix_ms"]);
+
+    lb.write("lodestone.toml", &config);
+    under_load(&site, || lb.lodestone("upgrade"));
+    let after = lb.status().0;
+    assert_eq!(after["pid"], before["pid"]);
+    assert_ne!(after["started_unix_ms"], before["started_unix_ms"]);
+    assert_ne!(lb.xdp_program("eth0"), program);
+    assert_eq!(held.backend().unwrap(), "b1");
+}
+
+fn config(site: &Site, backends: &[&str], pool: &str) -> String {
+    let backends: Vec<_> = backends.iter().map(|backend| backend.parse().unwrap()).collect();
+    let both_families = site.config(&backends, NAT, &format!("{CHECK}\n{pool}"));
+    both_families.replace(&format!(", \"{}/tcp\"", VIP.port(lb_tests::Family::V6, 80)), "")
+}
+
+fn serving(backends: u8) -> (Site, Vec<Nginx>, Process) {
+    let site = Site::builder().backends(backends).build();
+    let servers = site.backends.iter().map(|backend| Nginx::start(backend)).collect();
+    let daemon =
+        site.balancer().start_balancer(&config(&site, &[B1, B2, B3][..backends.into()], ""));
+    site.balancer().wait_until_all_up();
+    (site, servers, daemon)
+}
+
+/// The backends that new connections reach.
+fn reached(site: &Site) -> Vec<String> {
+    http::spread(&site.client, VIP.port(V4, 80), 80).into_keys().collect()
+}
+
+fn hold(site: &Site, backend: &str) -> http::Connection {
+    lb_tests::wait_for("a connection reaches that backend", || {
+        let mut connection = http::Connection::open(&site.client, VIP.port(V4, 80)).unwrap();
+        (connection.backend().unwrap() == backend).then_some(connection)
+    })
+}
+
+/// Opens connections while `change` runs. TCP would hide a lost packet, so none may be sent twice.
+fn under_load<T>(site: &Site, change: impl FnOnce() -> T) -> T {
+    let repeated_syns = || {
+        let counters = site.client.sh("nstat -asz TcpExtTCPSynRetrans");
+        counters.split_whitespace().nth(2).unwrap().parse::<u64>().unwrap()
+    };
+    let (before, done) = (repeated_syns(), AtomicBool::new(false));
+    let outcome = thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in (0..5000).take_while(|_| !done.load(Relaxed)) {
+                http::get(&site.client, VIP.port(V4, 80)).unwrap();
+                thread::sleep(std::time::Duration::from_millis(1));
+            }
+        });
+        let outcome = change();
+        done.store(true, Relaxed);
+        outcome
+    });
+    assert_eq!(repeated_syns(), before);
+    outcome
+}
+
+fn unprivileged(host: &Host, arguments: &str) -> Output {
+    host.try_sh(&format!("setpriv --bounding-set=-all --inh-caps=-all lodestone {arguments}"))
+}
+
+fn parse(json: &str) -> Value {
+    serde_json::from_str(json).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(output: &Output, code: i32, words: &str) {
+    assert!(output.code == Some(code) && output.stderr.contains(words), "{words:?}: {output:#?}");
+}
