@@ -12,6 +12,11 @@ const TARGET: &str = "bpfel-unknown-none";
 const OBJECTS: [&str; 3] = ["balancer", "agent", "driver"];
 
 fn main() -> Result<()> {
+    println!("cargo::rerun-if-changed=proto/lodestone/agent");
+    tonic_prost_build::compile_fds(protox::compile(
+        ["lodestone/agent/v1/agent.proto"],
+        ["proto"],
+    )?)?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     build_api(&out_dir)?;
     build_ebpf(out_dir)

@@ -3,6 +3,7 @@
 // The eBPF target offers compare-and-swap only as an intrinsic.
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
 
+pub mod agent;
 pub mod checksum;
 pub mod driver;
 pub mod flows;

@@ -6,6 +6,7 @@
 
 pub mod frame;
 pub mod headers;
+pub mod socket;
 pub mod verifier;
 
 /// Declares what every eBPF object needs: its licence and a panic handler.

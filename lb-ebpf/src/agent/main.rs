@@ -1,4 +1,36 @@
+//! The agent's two TC programs. Whatever they leave to the host goes on to its other filters.
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
 #![allow(unsafe_code, reason = "packet and map access")]
 
+mod connections;
+mod egress;
+mod ingress;
+mod maps;
+mod packet;
+mod tunnel;
+
+use aya_ebpf::{
+    bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
+    macros::classifier,
+    programs::TcContext,
+};
+use lb_common::reason::Verdict;
+
 lb_ebpf::program_preamble!();
+
+#[classifier]
+fn lodestone_in(ctx: TcContext) -> i32 {
+    let reason = ingress::receive(&ctx);
+    maps::count(reason);
+    match reason.verdict() {
+        Verdict::Passed => TC_ACT_UNSPEC,
+        Verdict::Forwarded => TC_ACT_REDIRECT,
+        _ => TC_ACT_SHOT,
+    }
+}
+
+#[classifier]
+fn lodestone_out(ctx: TcContext) -> i32 {
+    egress::send(&ctx);
+    TC_ACT_UNSPEC
+}

@@ -7,6 +7,7 @@ use super::{
     remote::{self, NoDaemon},
 };
 use crate::{
+    agent,
     api::proto::{Changes, DetachRequest},
     daemon::xdp,
 };
@@ -19,8 +20,12 @@ pub async fn run(options: &Options) -> Result<()> {
         Err(error) => return Err(error),
     };
     let balancer = xdp::undo(&options.state_dir, &options.pin_dir);
+    let agent = agent::detach(&super::agent::settings(options)).await;
     if balancer.context("cannot detach the balancer")? {
         changes.push("withdrew the VIPs and stopped forwarding".into());
+    }
+    if agent.context("cannot detach the agent")? {
+        changes.push("undid the agent's set-up".into());
     }
     output::changes(options, &Changes { changes })
 }

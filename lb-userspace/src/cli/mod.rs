@@ -1,5 +1,6 @@
 //! The `lodestone` command: a file for each verb. The only module that prints.
 
+mod agent;
 mod announce;
 mod apply;
 mod backend;
@@ -82,6 +83,8 @@ struct Options {
 enum Command {
     /// Attach to the interfaces, and run the control plane in the foreground
     Run(run::Arguments),
+    /// Make this host a backend
+    Agent(agent::Arguments),
     /// Stop forwarding, and undo all that `run` or `agent` set up
     Detach,
     /// Show services, backends, health, shares and rates
@@ -109,6 +112,7 @@ impl Command {
     async fn run(self, options: &Options) -> Result<()> {
         match self {
             Self::Run(arguments) => run::run(arguments, options).await,
+            Self::Agent(arguments) => agent::run(arguments, options).await,
             Self::Detach => detach::run(options).await,
             Self::Status(arguments) => status::run(arguments, options).await,
             Self::Ready(arguments) => ready::run(arguments, options).await,

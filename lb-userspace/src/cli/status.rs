@@ -1,6 +1,7 @@
 //! `lodestone status`, and the bare command.
 
 use std::{
+    collections::BTreeMap,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -12,6 +13,7 @@ use super::{
     output::{self, count, table},
     remote::{self, NoDaemon},
 };
+use crate::agent;
 use crate::api::proto::{
     BackendStatus, GetStatusRequest, PoolStatus, ReasonCount, ServiceStatus, Status, Traffic,
 };
@@ -36,12 +38,26 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
 
 fn without_daemon(error: anyhow::Error, options: &Options) -> Result<()> {
     let Some(NoDaemon { forwarding, .. }) = error.downcast_ref() else { return Err(error) };
+    if !forwarding && let Some(packets) = agent::counters(&super::agent::settings(options))? {
+        return report_agent(packets.into_iter().collect(), options);
+    }
     if options.json {
         let status =
             json!({ "pid": null, "attached": forwarding, "warnings": [error.to_string()] });
         output::print(&format!("{status:#}"))?;
     }
     Err(error)
+}
+
+fn report_agent(packets: BTreeMap<&str, u64>, options: &Options) -> Result<()> {
+    output::report(options, &json!({ "agent": { "packets": packets } }), |_| {
+        let rows =
+            packets.iter().map(|(reason, count)| vec![reason.to_string(), count.to_string()]);
+        format!(
+            "this host is a backend, set up by the agent\n{}",
+            table(&["REASON", ">PACKETS"], rows)
+        )
+    })
 }
 
 fn describe(status: &Status) -> String {

@@ -8,6 +8,8 @@ pub mod ethtool;
 
 mod interface_request;
 
+pub mod map_batch;
+
 pub mod packet_socket;
 
 pub mod readiness;

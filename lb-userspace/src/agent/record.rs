@@ -1,0 +1,139 @@
+//! What `detach` must undo. Each change is written here before it is made.
+//!
+//! VIPs are not listed, because the kernel keeps a mark on each.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    io::{self, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use atomic_write_file::AtomicWriteFile;
+use lb_common::agent::LAYOUT_VERSION;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+pub struct Record {
+    path: PathBuf,
+    stored: Stored,
+    /// An earlier agent left it, in this boot and network namespace.
+    pub is_adopted: bool,
+    /// It replaces one from this boot but another network namespace.
+    pub was_foreign: bool,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Changes {
+    /// The indices of the links that may carry the agent's filters.
+    pub links: BTreeSet<u32>,
+    /// Those that had no clsact qdisc.
+    pub qdiscs: BTreeSet<u32>,
+    /// By path under /proc/sys.
+    pub sysctls: BTreeMap<String, Sysctl>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Sysctl {
+    pub former: i32,
+    pub set: i32,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Stored {
+    #[serde(flatten)]
+    versions: Versions,
+    boot: String,
+    namespace: u64,
+    changes: Changes,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Versions {
+    version: u32,
+    layout: u32,
+}
+
+impl Record {
+    pub fn exists(state_dir: &Path) -> bool {
+        path(state_dir).exists()
+    }
+
+    /// Starts afresh if the changes on record vanished with an earlier boot.
+    pub fn open(state_dir: &Path) -> Result<Self> {
+        let path = path(state_dir);
+        let fresh = Stored {
+            versions: Versions { version: VERSION, layout: LAYOUT_VERSION },
+            boot: fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
+            namespace: fs::metadata("/proc/thread-self/ns/net")?.ino(),
+            changes: Changes::default(),
+        };
+        let found = read(&path)?.filter(|stored| stored.boot == fresh.boot);
+        let was_foreign = found.as_ref().is_some_and(|stored| stored.namespace != fresh.namespace);
+        let found = found.filter(|_| !was_foreign);
+        Ok(Self { path, is_adopted: found.is_some(), was_foreign, stored: found.unwrap_or(fresh) })
+    }
+
+    pub fn changes(&self) -> &Changes {
+        &self.stored.changes
+    }
+
+    /// Returns once the result of `edit` is on disk.
+    pub fn update(&mut self, edit: impl FnOnce(&mut Changes)) -> Result<()> {
+        let mut stored = self.stored.clone();
+        edit(&mut stored.changes);
+        if stored.changes != self.stored.changes {
+            write(&self.path, &stored)
+                .with_context(|| format!("cannot write {}", self.path.display()))?;
+            self.stored = stored;
+        }
+        Ok(())
+    }
+
+    /// Puts it on disk even with no change on it.
+    pub fn save(&self) -> Result<()> {
+        write(&self.path, &self.stored)
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    pub fn remove(self) -> Result<()> {
+        match fs::remove_file(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other.with_context(|| format!("cannot remove {}", self.path.display())),
+        }
+    }
+}
+
+fn path(state_dir: &Path) -> PathBuf {
+    state_dir.join("agent.json")
+}
+
+fn read(path: &Path) -> Result<Option<Stored>> {
+    let place = path.display();
+    let text = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        other => other.with_context(|| format!("cannot read {place}"))?,
+    };
+    let damaged = || {
+        format!(
+            "{place} is damaged, and nothing was changed; remove it and start the agent, \
+             which then takes the present sysctl values as the host's own"
+        )
+    };
+    let Versions { version, layout } = serde_json::from_slice(&text).with_context(damaged)?;
+    ensure!(
+        (version, layout) == (VERSION, LAYOUT_VERSION),
+        "{place} was written by another release (version {version}, map layout {layout}), and \
+         nothing was changed; run that release, or its `lodestone detach` first"
+    );
+    serde_json::from_slice(&text).with_context(damaged)
+}
+
+fn write(path: &Path, stored: &Stored) -> io::Result<()> {
+    let mut file = AtomicWriteFile::open(path)?;
+    file.write_all(&serde_json::to_vec_pretty(stored)?)?;
+    file.commit()
+}
