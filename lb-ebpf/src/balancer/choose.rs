@@ -61,11 +61,7 @@ pub fn is_usable(job: Job, number: u16, flag: u8) -> bool {
 
 #[inline(never)]
 fn is_in_listen(job: Job, pool: u16) -> bool {
-    let mut is_found = false;
-    for candidate in job.packet().listen.pools {
-        is_found |= candidate == pool;
-    }
-    is_found && pool != 0
+    job.any_pool(|candidate| candidate == pool)
 }
 
 /// Keeps a recorded flow with its backend. False if the flow needs a new entry.

@@ -18,7 +18,7 @@ use lb_common::{
 use lb_ebpf::{
     frame::{ETHERNET, Frame, ether_type},
     headers,
-    verifier::{copy, opaque},
+    verifier::{copy, forget, opaque},
 };
 
 use crate::{choose, fragments, host, icmp, maps, nat, punt, tunnel};
@@ -48,6 +48,16 @@ impl<'a> Job<'a> {
     pub fn vip(self) -> Option<&'a Vip> {
         let flow = &self.packet().ip.flow;
         self.find(&Key::vip(flow.destination, flow.ipv6 != 0))
+    }
+
+    /// Tries the listen's pools in order. Each is read only in its turn, or older verifiers
+    /// would follow every combination of places in use.
+    #[inline(always)]
+    pub fn any_pool(self, mut test: impl FnMut(u16) -> bool) -> bool {
+        self.packet().listen.pools.iter().any(|pool| {
+            forget();
+            *pool != 0 && test(*pool)
+        })
     }
 
     #[inline(always)]

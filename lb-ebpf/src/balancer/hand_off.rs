@@ -86,7 +86,7 @@ fn unwrap(ctx: *mut xdp_md, job: Job) -> bool {
 /// Sets `packet.sender` if the outer source is a backend of the listen.
 #[inline(never)]
 fn find_sender(job: Job) -> bool {
-    job.packet().listen.pools.into_iter().any(|pool| pool != 0 && is_sender_in(job, pool))
+    job.any_pool(|pool| is_sender_in(job, pool))
 }
 
 #[inline(never)]
@@ -117,9 +117,8 @@ fn find_candidate(job: Job) -> bool {
     }
     // `packet.position` counts the candidates of earlier lists that are still to skip.
     packet.position = u32::from(packet.tries) - 1;
-    let pools = packet.listen.pools;
-    let is_found = pools.into_iter().any(|pool| pool != 0 && next_holder(job, pool))
-        || pools.into_iter().any(|pool| pool != 0 && next_unreported(job, pool));
+    let is_found = job.any_pool(|pool| next_holder(job, pool))
+        || job.any_pool(|pool| next_unreported(job, pool));
     is_found && packet.tries <= Try::MAX
 }
 

@@ -78,13 +78,11 @@ pub fn by_quic_id(ctx: *mut xdp_md, job: Job) -> bool {
         return false;
     }
     let Some(id) = server_id(ctx, job) else { return false };
-    for pool in packet.listen.pools {
-        if pool != 0 && find_server(job, pool, id) {
-            packet.choice = choice::QUIC_ID;
-            return true;
-        }
+    let is_found = job.any_pool(|pool| find_server(job, pool, id));
+    if is_found {
+        packet.choice = choice::QUIC_ID;
     }
-    false
+    is_found
 }
 
 #[inline(always)]
