@@ -86,3 +86,17 @@ fn name(words: &[u32]) -> String {
     let text = CStr::from_bytes_until_nul(bytemuck::cast_slice(words)).unwrap_or_default();
     text.to_string_lossy().into_owned()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_loopbacks_features_are_read_by_name() {
+        let features = active_features("lo").unwrap();
+        let is_fixed = |name| features.iter().find(|it| it.name == name).map(|it| it.is_fixed);
+        assert_eq!(is_fixed("loopback"), Some(true));
+        assert_eq!(is_fixed("rx-gro"), Some(false));
+        assert_eq!(is_fixed("rx-vlan-hw-parse"), None);
+    }
+}

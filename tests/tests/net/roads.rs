@@ -212,3 +212,15 @@ fn an_interface_is_followed_down_up_away_and_back() {
     assert_eq!(follower.hop(backend).device, lb.index("eth0"));
     assert_eq!(follower.host.interfaces[0].device.index, lb.index("eth0"));
 }
+
+#[test]
+fn among_32_000_backends_a_route_change_reports_only_its_own() {
+    let site = Site::builder().backends(1).build();
+    let all: Vec<IpAddr> =
+        (0..32_000_u16).map(|n| [100, 64, (n >> 8) as u8, n as u8].into()).collect();
+    let mut follower = follow(&site, &all);
+    follower.until(|it| it.roads.values().filter(|road| road.is_ok()).count() == all.len());
+
+    site.balancer().sh("ip route add 100.64.1.0/24 via 10.0.1.101");
+    assert_eq!(follower.settle(), all[256..512]);
+}
