@@ -199,9 +199,10 @@ fn a_killed_backend_leaves_within_its_check_window_and_comes_back() {
     const FALL: u64 = 4;
     let mut running = Running::with_members(2, 2);
     let (balancer, victim) = (running.site.balancer().clone(), running.site.backends[1].clone());
+    // Counts the resets that answer a SYN, for one of the two VIPs that are probed.
     victim.sh("nft 'add table inet probes
         add chain inet probes output { type filter hook output priority 0; }
-        add rule inet probes output tcp sport 80 tcp flags & (rst | ack) == rst | ack counter'");
+        add rule inet probes output meta nfproto ipv4 tcp flags rst tcp sequence 0 counter'");
     let refused = || {
         let rules = victim.sh("nft list table inet probes");
         let count = rules.split_whitespace().skip_while(|word| *word != "packets").nth(1);
@@ -209,8 +210,8 @@ fn a_killed_backend_leaves_within_its_check_window_and_comes_back() {
     };
 
     running.servers.pop();
-    // One more proves that the daemon has had the last result, and one may be the kill's own.
-    wait_until("the window's probes are refused", || refused() >= FALL + 2);
+    // One more proves that the daemon has had the last result.
+    wait_until("the window's probes are refused", || refused() > FALL);
     assert_eq!(balancer.status().state("web", victim.ip.v4), Some("down"));
     assert_eq!(running.answering(), ["b1"]);
 

@@ -28,6 +28,7 @@ const TEST_TOOLS: &[Tool] = &[
     ("bpftool", "bpftool"),
     ("nft", "nftables"),
     ("ping", "iputils-ping"),
+    ("setpriv", "util-linux"),
     ("sysctl", "procps"),
     ("tcpdump", "tcpdump"),
     ("tshark", "tshark"),
