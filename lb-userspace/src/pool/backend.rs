@@ -51,6 +51,10 @@ pub struct Backend {
     pub(super) suspicion: Suspicion,
     pub(super) ejection: Ejection,
     pub(super) feedback: Feedback,
+    /// How long real requests take, where a tier can see them.
+    pub(super) request_latency: Option<Duration>,
+    /// The most share that it may have.
+    pub(super) ceiling: u16,
     pub(super) ramp: Option<Ramp>,
     /// Its next entry into service begins with a slow start.
     pub(super) cold: bool,
@@ -136,9 +140,9 @@ impl Backend {
         self.flows
     }
 
-    /// The time that its slowest probe took when it last passed.
+    /// The time that real requests take, or else that its slowest probe took when it last passed.
     pub fn latency(&self) -> Option<Duration> {
-        self.probes.iter().filter_map(|probe| probe.latency).max()
+        self.request_latency.or_else(|| self.probes.iter().filter_map(|probe| probe.latency).max())
     }
 
     /// The load that it last reported.
@@ -164,6 +168,8 @@ impl Backend {
             suspicion: Suspicion::default(),
             ejection: Ejection::default(),
             feedback: Feedback::default(),
+            request_latency: None,
+            ceiling: FULL_SHARE,
             ramp: None,
             cold,
             state: State::Unknown,
@@ -250,6 +256,8 @@ impl Backend {
             "; standing by as a backup".into()
         } else if self.ramp.is_some() {
             format!("; slow start at {percent}%")
+        } else if self.ceiling < FULL_SHARE {
+            format!("; held at {percent}% by the instance that this pool follows")
         } else if self.share < FULL_SHARE {
             format!("; held at {percent}% by its latency and load")
         } else {

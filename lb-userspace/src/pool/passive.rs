@@ -121,6 +121,7 @@ pub(super) struct Ejection {
     until: Option<Instant>,
     length: Duration,
     ended: Option<Instant>,
+    cause: &'static str,
 }
 
 impl Ejection {
@@ -128,7 +129,8 @@ impl Ejection {
         self.until
     }
 
-    pub fn begin(&mut self, first_length: Duration, now: Instant) {
+    pub fn begin(&mut self, first_length: Duration, cause: &'static str, now: Instant) {
+        self.cause = cause;
         let longest = first_length * LONGEST_EJECTION;
         let relapse = self.ended.is_some_and(|ended| now.duration_since(ended) < longest);
         self.length = if relapse { longest.min(self.length * 2) } else { first_length };
@@ -141,7 +143,7 @@ impl Ejection {
 
     pub fn reason(&self) -> Option<String> {
         let length = humantime::format_duration(self.length);
-        self.until.map(|_| format!("ejected for {length}: clients cannot finish the handshake"))
+        self.until.map(|_| format!("ejected for {length}: {}", self.cause))
     }
 }
 

@@ -27,6 +27,7 @@ pub struct Picker {
 /// A chosen backend. It counts as one connection for as long as it is held.
 #[derive(Debug)]
 pub struct Picked {
+    member: u16,
     endpoint: Endpoint,
     in_flight: Arc<AtomicU64>,
 }
@@ -78,9 +79,15 @@ impl Picker {
             Scheduler::RoundRobin => self.choices[self.turn.fetch_add(1, Relaxed) % count],
             Scheduler::LeastConnections => self.least_loaded()?,
         };
+        Some(self.take(member))
+    }
+
+    /// Counts a connection to a member that the caller chose, by its number in the schedule.
+    pub fn take(&self, member: u16) -> Picked {
         let in_flight = self.in_flight[usize::from(member)].clone();
         in_flight.fetch_add(1, Relaxed);
-        Some(Picked { endpoint: self.schedule.entries()[usize::from(member)].endpoint, in_flight })
+        let endpoint = self.schedule.entries()[usize::from(member)].endpoint;
+        Picked { member, endpoint, in_flight }
     }
 
     fn least_loaded(&self) -> Option<u16> {
@@ -96,6 +103,11 @@ impl Picker {
 }
 
 impl Picked {
+    /// Its number in the picker's schedule.
+    pub fn member(&self) -> u16 {
+        self.member
+    }
+
     pub fn endpoint(&self) -> Endpoint {
         self.endpoint
     }

@@ -117,7 +117,7 @@ impl Pool {
             backend.ramp = backend.ramp.filter(|_| ramped.is_some());
             let ramped = ramped.map_or(FULL_SHARE, |(share, _)| share);
             let share = u32::from(ramped) * u32::from(backend.feedback.share());
-            backend.share = share.div_ceil(FULL_SHARE.into()) as u16;
+            backend.share = (share.div_ceil(FULL_SHARE.into()) as u16).min(backend.ceiling);
         }
     }
 

@@ -281,10 +281,38 @@ impl Pool {
         let room = self.ejection_limit().saturating_sub(self.count(Fitness::Ejected));
         for position in failing.into_iter().take(room) {
             let backend = &mut self.backends[position];
-            backend.ejection.begin(passive.eject_for, now);
+            backend.ejection.begin(passive.eject_for, "clients cannot finish the handshake", now);
             backend.suspicion.acquit();
             self.stale = true;
         }
+    }
+
+    /// Ejects a backend whose real requests keep failing, if the limit on ejections leaves room.
+    pub fn eject(&mut self, endpoint: Endpoint, now: Instant) {
+        let Some(passive) = self.settings.passive else { return };
+        let has_room = self.count(Fitness::Ejected) < self.ejection_limit();
+        self.change(endpoint, |backend| {
+            let ejects = has_room && backend.fitness() == Fitness::Healthy;
+            if ejects {
+                backend.ejection.begin(passive.eject_for, "its requests keep failing", now);
+            }
+            ejects
+        });
+    }
+
+    /// Takes the mean time of a backend's latest requests, which least latency prefers to probes.
+    pub fn time_requests(&mut self, endpoint: Endpoint, latency: Duration, now: Instant) {
+        let Some(&position) = self.positions.get(&endpoint) else { return };
+        self.backends[position].request_latency = Some(latency);
+        if self.settings.scheduler == Scheduler::LeastLatency {
+            self.backends[position].feedback.note_measurement();
+            self.feedback_due.get_or_insert(now + SHORTEST_ROUND);
+        }
+    }
+
+    /// Holds a backend to the share that another instance gave it.
+    pub fn cap_share(&mut self, endpoint: Endpoint, share: u16) {
+        self.change(endpoint, |backend| std::mem::replace(&mut backend.ceiling, share) != share);
     }
 
     fn members(&self) -> impl Iterator<Item = &Backend> {
