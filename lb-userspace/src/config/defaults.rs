@@ -82,6 +82,8 @@ impl Default for Pool {
             slow_start: Duration::ZERO,
             drain_timeout: Duration::from_secs(300),
             all_down: AllDown::default(),
+            http: Default::default(),
+            follow: None,
         }
     }
 }

@@ -29,3 +29,17 @@ pub const NAT_FLOWS: u32 = 16_777_216;
 pub const FLOW_TIMEOUT: Duration = Duration::from_secs(3 * 3600);
 /// Any other duration.
 pub const DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub const WORKERS: usize = 256;
+/// Over all sites.
+pub const SITE_LISTENS: usize = 256;
+/// In one site, which tries them in order.
+pub const ROUTES: usize = 1024;
+pub const ALL_ROUTES: usize = 16_384;
+/// Hosts, methods, headers or parameters in one list of a route.
+pub const CONDITIONS: usize = 64;
+pub const CERTIFICATES: usize = 1024;
+pub const RATE_LIMITS: usize = 8;
+pub const RETRIES: u8 = 10;
+pub const HEADER_BYTES: usize = 256 << 10;
+pub const HOOK_BODY_BYTES: usize = 16 << 20;

@@ -11,12 +11,16 @@ use std::{
 use ipnet::IpNet;
 pub use lb_common::wire::Forward;
 
+use super::http::{Follow, Proxy, Site, Upstream};
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     pub node: Node,
     pub fleet: Fleet,
     pub services: BTreeMap<String, Service>,
     pub pools: BTreeMap<String, Pool>,
+    pub proxy: Proxy,
+    pub sites: BTreeMap<String, Site>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -104,6 +108,8 @@ pub struct Pool {
     pub slow_start: Duration,
     pub drain_timeout: Duration,
     pub all_down: AllDown,
+    pub http: Upstream,
+    pub follow: Option<Follow>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

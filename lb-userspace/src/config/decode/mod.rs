@@ -3,6 +3,7 @@
 //! A new key needs an entry in its table's `KEYS`, a line in that table's function, and one in `diff`.
 
 mod check;
+mod http;
 mod node;
 mod pool;
 mod reader;
@@ -14,11 +15,11 @@ use reader::{Result, Table, Value};
 use toml::de::DeTable;
 
 use super::{
-    Config, Problem, Protocol, limits,
+    Config, Node, Problem, Protocol, limits,
     problem::{at_most, quote},
 };
 
-const KEYS: &[&str] = &["node", "fleet", "service", "pool"];
+const KEYS: &[&str] = &["node", "fleet", "service", "pool", "proxy", "http"];
 
 pub fn config<'a>(root: &'a DeTable<'a>) -> Result<Config> {
     if root.is_empty() {
@@ -43,10 +44,16 @@ pub fn config<'a>(root: &'a DeTable<'a>) -> Result<Config> {
         })
     })?;
     let fleet = root.optional("fleet", node::fleet)?.unwrap_or_default();
-    let node = root.optional("node", node::node)?.ok_or_else(|| {
+    let proxy = root.optional("proxy", http::proxy)?.unwrap_or_default();
+    let sites = root.or("http", BTreeMap::new(), |value| {
+        named(value, limits::SITE_LISTENS, "sites", |_, value| http::site(value))
+    })?;
+    let is_for_balancer = !services.is_empty() || sites.is_empty();
+    let node = root.optional("node", |value| node::node(value, is_for_balancer))?;
+    let node = node.or((!is_for_balancer).then(Node::default)).ok_or_else(|| {
         Problem::new("[node] is missing", "add it, and under it interfaces = [\"eth0\"]")
     })?;
-    Ok(Config { node, fleet, services, pools })
+    Ok(Config { node, fleet, services, pools, proxy, sites })
 }
 
 /// Reads a table whose keys are names that the user chose.
@@ -59,23 +66,24 @@ fn named<T>(
     let table = value.any_table()?;
     at_most(table.keys().len(), limit, what).map_err(|problem| value.here(problem))?;
     let entry = |name: &str| {
-        let is_valid = name.len() <= limits::NAME_LENGTH
-            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-        if !is_valid {
-            let fix = format!(
-                "use up to {} ASCII letters, digits, `-`, `_` and `.`, starting with a letter or digit",
-                limits::NAME_LENGTH
-            );
-            return Err(table.refuse_key(
-                name,
-                format!("{} is not a valid name", quote(name)),
-                fix,
-            ));
-        }
+        check_name(name).map_err(|it| table.refuse_key(name, it.cause, it.fix))?;
         Ok((name.to_owned(), read(name, &table.required(name, "{}")?)?))
     };
     table.keys().map(entry).collect()
+}
+
+fn check_name(name: &str) -> Result<()> {
+    let is_valid = name.len() <= limits::NAME_LENGTH
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if is_valid {
+        return Ok(());
+    }
+    let fix = format!(
+        "use up to {} ASCII letters, digits, `-`, `_` and `.`, starting with a letter or digit",
+        limits::NAME_LENGTH
+    );
+    Err(Problem::new(format!("{} is not a valid name", quote(name)), fix))
 }
 
 /// Opens `[kind.NAME]`, and tells a header that lacks its name from other mistakes.

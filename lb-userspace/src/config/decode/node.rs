@@ -22,11 +22,15 @@ pub const KEYS: &[&str] = &[
 ];
 pub const FLEET_KEYS: &[&str] = &["balancers"];
 
-pub fn node(value: &Value) -> Result<Node> {
+/// Only a balancer needs interfaces.
+pub fn node(value: &Value, is_for_balancer: bool) -> Result<Node> {
     let table = value.table(KEYS)?;
     let default = Node::default();
     Ok(Node {
-        interfaces: interfaces(&table.required("interfaces", "[\"eth0\"]")?)?,
+        interfaces: match is_for_balancer {
+            true => interfaces(&table.required("interfaces", "[\"eth0\"]")?)?,
+            false => table.or("interfaces", default.interfaces, interfaces)?,
+        },
         xdp_mode: table.or("xdp_mode", default.xdp_mode, Value::keyword)?,
         max_flows: table.or("max_flows", default.max_flows, |v| v.number(1..=limits::FLOWS))?,
         max_nat_flows: table

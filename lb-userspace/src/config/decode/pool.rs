@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use super::{
     check,
+    http::upstream::{self, Urls},
     reader::{Result, Value},
     section,
 };
-use crate::config::{
-    Backend, BackendAddress, Passive, Pool, Protocol, Scheduler, limits, parse_quic_id,
-};
+use crate::config::{Backend, Passive, Pool, Protocol, Scheduler, limits, parse_quic_id};
 
 pub const KEYS: &[&str] = &[
     "backends",
@@ -21,6 +20,8 @@ pub const KEYS: &[&str] = &[
     "slow_start",
     "drain_timeout",
     "all_down",
+    "http",
+    "follow",
 ];
 const BACKEND_KEYS: &[&str] = &["address", "weight", "backup", "quic_id"];
 const PASSIVE_KEYS: &[&str] = &["eject_for", "max_ejected_percent"];
@@ -38,27 +39,38 @@ pub fn pool(value: &Value, protocol: Protocol) -> Result<Pool> {
         _ => table.forbid("virtual_nodes", "scheduler = \"ring\"")?,
     }
     let duration = |value: &Value| value.duration(Duration::ZERO..=limits::DURATION);
+    let follow = table.optional("follow", upstream::follow)?;
+    let taken_from_source = ["backends", "scheduler", "table_size", "slow_start"];
+    if let Some(key) = follow.as_ref().and(table.keys().find(|it| taken_from_source.contains(it))) {
+        let cause = format!("a pool with `follow` takes `{key}` from the instance that it follows");
+        return Err(table.refuse_key(key, cause, "remove one of the two"));
+    }
+    let mut urls = Urls::default();
     Ok(Pool {
         backends: table.or("backends", default.backends, |value| {
-            value.list(limits::BACKENDS_IN_POOL, "backends in one pool", backend)
+            value.list(limits::BACKENDS_IN_POOL, "backends in one pool", |v| backend(v, &mut urls))
         })?,
         scheduler,
         table_size: table.or("table_size", default.table_size, table_size)?,
-        checks: table.optional("check", |value| check::checks(value, protocol))?,
+        // The instance that it follows does the checking.
+        checks: (table.optional("check", |value| check::checks(value, protocol))?)
+            .or(follow.is_some().then(Vec::new)),
         passive: table.or("passive", default.passive, passive)?,
         slow_start: table.or("slow_start", default.slow_start, duration)?,
         drain_timeout: table.or("drain_timeout", default.drain_timeout, duration)?,
         all_down: table.or("all_down", default.all_down, Value::keyword)?,
+        http: upstream::upstream(&table, urls)?,
+        follow,
     })
 }
 
-fn backend(value: &Value) -> Result<Backend> {
+fn backend(value: &Value, urls: &mut Urls) -> Result<Backend> {
+    let mut address = |value: &Value| value.with(|text| urls.address(text));
     if !value.is_table() {
-        return value.parse::<BackendAddress>().map(Backend::new);
+        return address(value).map(Backend::new);
     }
     let table = value.table(BACKEND_KEYS)?;
-    let default =
-        Backend::new(table.required("address", "\"10.0.2.1\"")?.parse::<BackendAddress>()?);
+    let default = Backend::new(address(&table.required("address", "\"10.0.2.1\"")?)?);
     Ok(Backend {
         weight: table.or("weight", default.weight, |value| value.number(0..=limits::WEIGHT))?,
         backup: table.or("backup", default.backup, Value::boolean)?,

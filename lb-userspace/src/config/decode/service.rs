@@ -45,7 +45,7 @@ pub fn service(value: &Value) -> Result<Service> {
     })
 }
 
-fn pools(value: &Value) -> Result<BTreeMap<String, u32>> {
+pub fn pools(value: &Value) -> Result<BTreeMap<String, u32>> {
     if !value.is_table() {
         let name = value.text().map_err(|problem| {
             value.refuse(

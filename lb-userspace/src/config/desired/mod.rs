@@ -11,11 +11,12 @@ pub use members::{Answers, Member, Resolved};
 pub use overrides::Overrides;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, BackendAddress, Config, Error, Problem, Source, rules::BackendRules};
+use super::{Backend, BackendAddress, Config, Error, Problem, Role, Source, rules::BackendRules};
 
 /// Always valid: a change that breaks a rule is refused, and changes nothing.
 #[derive(Clone, Debug)]
 pub struct Desired {
+    role: Role,
     state: State,
     /// Each pool's backends before overrides.
     listed: BTreeMap<String, Vec<Backend>>,
@@ -62,15 +63,20 @@ enum OnClash {
 }
 
 impl Desired {
-    /// Starts from the config file, or from what `apply` stored if the file has not changed since.
+    /// Starts as a balancer.
     pub fn start(file: Source, stored: Option<State>) -> Result<Rebased, Error> {
+        Self::start_as(Role::Balancer, file, stored)
+    }
+
+    /// Starts from the config file, or from what `apply` stored if the file has not changed since.
+    pub fn start_as(role: Role, file: Source, stored: Option<State>) -> Result<Rebased, Error> {
         let file_digest = file.digest();
         let file_changed = stored.as_ref().is_some_and(|state| state.file_digest != file_digest);
         let Document { mut applied, overrides } = stored.map(|it| it.document).unwrap_or_default();
         let replaced = applied.take_if(|_| file_changed).filter(|it| it.text != file.text);
         let source = applied.clone().unwrap_or(file);
         let state = State { file_digest, document: Document { applied, overrides } };
-        let mut rebased = Self::build(&source, state, OnClash::GiveWay)?;
+        let mut rebased = Self::build(role, &source, state, OnClash::GiveWay)?;
         rebased.lapsed.extend(replaced.map(|it| format!("the config applied from {}", it.name)));
         Ok(rebased)
     }
@@ -114,13 +120,18 @@ impl Desired {
     }
 
     fn succeed(&self, source: &Source, state: State) -> Result<Rebased, Error> {
-        let mut desired = Self::build(source, state, OnClash::Refuse)?.desired;
+        let mut desired = Self::build(self.role, source, state, OnClash::Refuse)?.desired;
         desired.restore_answers(self.answers.clone());
         Ok(Rebased { lapsed: self.overrides().lapsed_in(desired.overrides()), desired })
     }
 
-    fn build(source: &Source, mut state: State, on_clash: OnClash) -> Result<Rebased, Error> {
-        let file = source.parse()?;
+    fn build(
+        role: Role,
+        source: &Source,
+        mut state: State,
+        on_clash: OnClash,
+    ) -> Result<Rebased, Error> {
+        let file = source.parse()?.part_for(role).map_err(|it| Error::about(&source.name, it))?;
         let rules = BackendRules::new(&file);
         let overrides = &mut state.document.overrides;
         let before = overrides.clone();
@@ -136,6 +147,7 @@ impl Desired {
         };
         let lapsed = before.lapsed_in(overrides);
         let mut desired = Self {
+            role,
             state,
             listed: file.pools.into_iter().map(|(name, pool)| (name, pool.backends)).collect(),
             sizes: config

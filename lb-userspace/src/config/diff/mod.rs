@@ -1,5 +1,7 @@
 //! The difference between two configs. The order of a list is no difference.
 
+mod http;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
@@ -40,6 +42,8 @@ pub fn diff(old: &Config, new: &Config) -> Diff {
     diff.set("fleet.balancers", &old.fleet.balancers, &new.fleet.balancers, ToString::to_string);
     diff.sections("service", &old.services, &new.services, Diff::service);
     diff.sections("pool", &old.pools, &new.pools, Diff::pool);
+    diff.proxy(&old.proxy, &new.proxy);
+    diff.sections("http", &old.sites, &new.sites, Diff::site);
     diff
 }
 
@@ -92,16 +96,12 @@ impl Diff {
                 flow_table,
                 announce,
             } = service;
-            let part = |(name, part): (&String, _)| match pools.len() {
-                1 => name.clone(),
-                _ => format!("{name} = {part}"),
-            };
             let affinity = match affinity {
                 Affinity::Source { timeout } => format!("source for {}", format_duration(*timeout)),
                 other => other.to_string(),
             };
             vec![
-                ("pool", join(pools.iter().map(part))),
+                ("pool", describe_split(pools)),
                 ("forward", forward.name().to_owned()),
                 ("affinity", affinity),
                 ("flow_table", flow_table.to_string()),
@@ -112,6 +112,8 @@ impl Diff {
 
     fn pool(&mut self, path: &str, old: &Pool, new: &Pool) {
         self.backends(&format!("{path}.backends"), &old.backends, &new.backends);
+        self.upstream(&format!("{path}.http"), &old.http, &new.http);
+        self.unshown(path, old, new, |pool| vec![("follow", format!("{:?}", pool.follow))]);
         self.settings(path, old, new, |pool| {
             let Pool {
                 backends: _,
@@ -122,6 +124,8 @@ impl Diff {
                 slow_start,
                 drain_timeout,
                 all_down,
+                http: _,
+                follow: _,
             } = pool;
             let scheduler = match scheduler {
                 Scheduler::Ring { virtual_nodes } => {
@@ -282,6 +286,13 @@ fn check_settings(Check { kind, port, interval, timeout, rise, fall }: &Check) -
         ("fall", fall.to_string()),
     ];
     texts.chain(port.map(|port| ("port", port.to_string()))).chain(timing).collect()
+}
+
+fn describe_split(pools: &BTreeMap<String, u32>) -> String {
+    join(pools.iter().map(|(name, part)| match pools.len() {
+        1 => name.clone(),
+        _ => format!("{name} = {part}"),
+    }))
 }
 
 fn describe_backend(backend: &Backend) -> String {

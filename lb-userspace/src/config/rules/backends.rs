@@ -70,6 +70,10 @@ impl BackendRules {
 
     /// Checks `backends` as the new list of `pool`.
     pub fn check_pool(&self, config: &Config, pool: &str, backends: &[Backend]) -> Result {
+        if config.pools[pool].follow.is_some() {
+            let cause = format!("pool `{pool}` follows another instance");
+            return Err(Problem::new(cause, "change its backends there"));
+        }
         self.check_list(pool, config.pools[pool].table_size, backends)?;
         let Some(group) = self.demands.get(pool).and_then(|it| it.quic_group) else {
             return Ok(());

@@ -1,13 +1,14 @@
 //! Refuses settings that are each well formed, but cannot work together.
 
 mod backends;
+mod http;
 
 use std::net::IpAddr;
 
 pub use backends::BackendRules;
 
 use super::{
-    Affinity, CheckKind, Config, Forward, Listen, Place, Pool, Problem, Protocol, Scheduler,
+    Affinity, CheckKind, Config, Forward, Listen, Place, Pool, Problem, Protocol, Role, Scheduler,
     Service, format_ports, limits, ports,
     problem::{at_most, choose, quote},
 };
@@ -24,7 +25,11 @@ pub fn check(config: &Config) -> Result {
         }
     }
     ports::check_overlaps(&config.services)?;
-    for (name, pool) in &config.pools {
+    http::check(config)?;
+    // The proxy times real requests, so it needs no check.
+    let (proxied, balanced) = (config.pools_of(Role::Proxy), config.pools_of(Role::Balancer));
+    let needs_check = |name: &String| balanced.contains(name) || !proxied.contains(name);
+    for (name, pool) in config.pools.iter().filter(|(name, _)| needs_check(name)) {
         check_scheduler(name, pool)?;
     }
     BackendRules::new(config).check_all(config)
@@ -89,14 +94,9 @@ fn check_flow_table(name: &str, service: &Service) -> Result {
 
 fn check_pairing(name: &str, service: &Service, pool_name: &str, config: &Config) -> Result {
     let Some(pool) = config.pools.get(pool_name) else {
-        let fix = if config.pools.is_empty() {
-            "define it in a [pool.NAME] table".to_owned()
-        } else {
-            choose(pool_name, config.pools.keys().map(String::as_str))
-        };
         let place = Place::of(&["service", name, "pool"]);
         let place = if service.pools.len() > 1 { place.key_itself(pool_name) } else { place };
-        return Err(Problem::new(format!("unknown pool {}", quote(pool_name)), fix).at(place));
+        return Err(unknown_pool(pool_name, config).at(place));
     };
     if !service.flow_table && pool.scheduler.needs_flow_table() {
         let setting = format!("scheduler = \"{}\" of pool `{pool_name}`", pool.scheduler);
@@ -112,6 +112,15 @@ fn check_pairing(name: &str, service: &Service, pool_name: &str, config: &Config
         return Err(Problem::new(cause, "give the check a `port`").at(place));
     }
     Ok(())
+}
+
+fn unknown_pool(name: &str, config: &Config) -> Problem {
+    let fix = if config.pools.is_empty() {
+        "define it in a [pool.NAME] table".to_owned()
+    } else {
+        choose(name, config.pools.keys().map(String::as_str))
+    };
+    Problem::new(format!("unknown pool {}", quote(name)), fix)
 }
 
 fn check_scheduler(name: &str, pool: &Pool) -> Result {

@@ -87,7 +87,7 @@ fn a_short_config_gets_the_defaults() {
 
 #[test]
 fn every_key_reaches_the_model() {
-    let Config { node, fleet, services, pools } = accept(EVERYTHING);
+    let Config { node, fleet, services, pools, .. } = accept(EVERYTHING);
     let seconds = Duration::from_secs;
     let expected = Node {
         interfaces: vec!["eth0".into(), "eth1.3".into()],
@@ -139,6 +139,7 @@ fn every_key_reaches_the_model() {
         slow_start: Duration::from_millis(1500),
         drain_timeout: seconds(5400),
         all_down: AllDown::Drop,
+        ..Pool::default()
     };
     assert_eq!(pools["stable"], expected);
 

@@ -69,7 +69,9 @@ impl Recipe {
 
         let steps_of = |check: Option<&Check>| -> Vec<Step> {
             if roads.is_empty() {
-                return vec![Step { road: None, ..Step::new(check, choose(&entrances, check)) }];
+                let step = Step::new(check, choose(&entrances, check));
+                let service_port = config.http_port(pool).or(step.service_port);
+                return vec![Step { road: None, service_port, ..step }];
             }
             let mut chosen: Vec<_> =
                 roads.values().filter_map(|road| choose(road, check)).collect();

@@ -95,6 +95,7 @@ fn config(services: &[(Forward, &[&str])], checks: Option<Vec<Check>>) -> Config
         fleet: Fleet::default(),
         services: services.collect(),
         pools: [("web".into(), Pool { checks, ..Pool::default() })].into(),
+        ..Config::default()
     }
 }
 
