@@ -148,9 +148,13 @@ pub struct Listen {
 
 impl Listen {
     pub const FLOW_TABLE: u8 = 1;
-    /// The flow hash and `table` alone decide where a flow in a settled slot goes.
-    pub const HASHED: u8 = 2;
-    pub const SPLIT: u8 = 4;
+    pub const SPLIT: u8 = 2;
+    /// Neither NAT nor QUIC has a say, so the fast path may take its packets.
+    pub const FAST: u8 = 4;
+    /// The flow hash picks a slot in `table`, and that names a backend.
+    pub const FLOW_SLOTS: u8 = 8;
+    /// Every flow in a settled slot is with that backend.
+    pub const HASHED: u8 = 16;
 
     #[inline(always)]
     pub fn has(&self, flag: u8) -> bool {

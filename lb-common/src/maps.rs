@@ -24,11 +24,11 @@ pub const PENDING_CAPACITY: usize = 1 << 14;
 #[derive(Zeroable)]
 #[repr(C)]
 pub struct Control {
+    pub root: Shared<Root>,
+    pub pilots: [[Shared<u16>; INDEX_CAPACITY]; 2],
     pub entries: [[Shared<Entry>; INDEX_CAPACITY]; 2],
     /// Each backend has two; the daemon writes the spare, then flips [`Backend::half`].
     pub roads: [[Shared<Road>; BACKEND_CAPACITY]; 2],
-    pub root: Shared<Root>,
-    pub pilots: [[Shared<u16>; INDEX_CAPACITY]; 2],
     pub backends: [Shared<Backend>; BACKEND_CAPACITY],
     /// Kept for least-connections pools only, and corrected by every sweep.
     pub connections: [Shared<u64>; BACKEND_CAPACITY],
@@ -237,6 +237,9 @@ pub struct Counter {
 pub struct Cpu {
     pub reasons: [Shared<u64>; REASON_CAPACITY],
     pub budgets: [Budget; Spending::COUNT],
+    /// Where this CPU's [`Counter`]s begin.
+    pub backend_counters: Shared<u32>,
+    pub service_counters: Shared<u32>,
     /// The packet in hand, once it has left the fast path.
     pub packet: Shared<Packet>,
     /// Tags of flows whose next packet must confirm their entry, even in a settled slot.

@@ -150,7 +150,9 @@ fn keep_affinity(job: Job, is_new_flow: bool) {
         return;
     }
     if job.may_write() && packet.backend != 0 {
-        let expiry = packet.now + u32::from(packet.listen.affinity_seconds);
+        // Its flows prolong it only when their own entries are written.
+        let seconds = u32::from(packet.listen.affinity_seconds);
+        let expiry = packet.now + seconds + seconds / 16;
         flow_table::store(job, FlowEntry::new(hash, packet.backend, state::AFFINITY, expiry).0);
     }
 }

@@ -1,4 +1,4 @@
-//! The way of an ordinary packet: one helper call, and no look at the flow table.
+//! The way of an ordinary packet: one helper call, and no write to the flow table.
 //!
 //! Anything else is left unchanged for `general`, which starts over.
 
@@ -20,20 +20,20 @@ use crate::{flow_table, maps, tunnel};
 
 /// The XDP action, or `None` if this is no ordinary packet.
 #[inline(always)]
-pub fn balance(ctx: &XdpContext, control: &Control, cpu: &Cpu, cpu_number: u32) -> Option<u32> {
+pub fn balance(ctx: &XdpContext, control: &Control, cpu: &Cpu) -> Option<u32> {
     let frame = Frame::xdp(ctx);
     let head = frame.window::<42>(0)?;
     match head.get(12) {
         ether_type::IPV4 if head.get::<u8>(14) == 0x45 => {
             let mut ip = headers::ipv4(head.part(14), ETHERNET);
             ip.flow.ports = head.get(34);
-            balance_ip(ctx, frame, ip, control, cpu, cpu_number)
+            balance_ip(ctx, frame, ip, control, cpu)
         }
         ether_type::IPV6 => {
             let head = frame.window::<62>(0)?;
             let mut ip = headers::ipv6(head.part(14), ETHERNET);
             ip.flow.ports = head.get(54);
-            balance_ip(ctx, frame, ip, control, cpu, cpu_number)
+            balance_ip(ctx, frame, ip, control, cpu)
         }
         _ => None,
     }
@@ -46,7 +46,6 @@ fn balance_ip(
     mut ip: Headers,
     control: &Control,
     cpu: &Cpu,
-    cpu_number: u32,
 ) -> Option<u32> {
     if ip.has(Headers::FRAGMENT | Headers::MALFORMED) {
         return None;
@@ -59,22 +58,25 @@ fn balance_ip(
     };
     let listen: &Listen = entry.value();
     let frame_payload = frame.length() - ETHERNET;
-    if !listen.has(Listen::HASHED)
+    if !listen.has(Listen::FAST)
         || ip.length > frame_payload
         || !headers::check_transport(frame, &mut ip)
     {
         return None;
     }
 
-    // 2. Take the slot's owner, unless the flow table has something to say or to learn.
+    // 2. Find the flow. Failing that, or in a settled slot, take the slot's owner.
     let hash = ip.flow.hash();
-    let mut backend = maps::cell(listen.table.start() + slot(hash, listen.table.len()))?.get();
+    let cell = if listen.has(Listen::HASHED) { read_slot(listen, hash) } else { UNSETTLED };
+    let mut backend = cell & !UNSETTLED;
     if listen.has(Listen::FLOW_TABLE)
-        && (backend & UNSETTLED != 0 || flow_table::wants(cpu, &ip, hash))
+        && (cell & UNSETTLED != 0 || flow_table::wants(cpu, &ip, hash))
     {
-        return None;
+        backend = match flow_table::glance(control, cpu, listen, &ip, hash)? {
+            0 if listen.has(Listen::FLOW_SLOTS) => read_slot(listen, hash) & !UNSETTLED,
+            recorded => recorded,
+        };
     }
-    backend &= !UNSETTLED;
 
     // 3. Push the prepared header, count, and transmit.
     let road = maps::road(control, backend);
@@ -104,9 +106,14 @@ fn balance_ip(
     if !sent {
         return None;
     }
-    maps::count(cpu_number, listen.service, backend, ip.length);
+    maps::count(cpu, listen.service, backend, ip.length);
     cpu.reasons[Reason::Forwarded as usize].add(1);
     Some(tunnel::transmit(egress))
+}
+
+#[inline(always)]
+fn read_slot(listen: &Listen, hash: u32) -> u16 {
+    maps::read_cell(listen.table.start() + slot(hash, listen.table.len()))
 }
 
 #[inline(always)]

@@ -1,9 +1,10 @@
 //! Finds, records and refreshes entries of the flow table.
 
 use lb_common::{
-    flows::{BUCKET_ENTRIES, FlowEntry, UNCONFIRMED_SECONDS, state},
+    flows::{BUCKET_ENTRIES, Bucket, FlowEntry, UNCONFIRMED_SECONDS, state},
     hash::{Flow, slot},
-    maps::{BACKEND_CAPACITY, Backend, Cpu, PENDING_CAPACITY, Spending},
+    index::Listen,
+    maps::{BACKEND_CAPACITY, Backend, Control, Cpu, PENDING_CAPACITY, Spending},
     packet::Headers,
     shared::Shared,
     wire::protocol,
@@ -33,6 +34,46 @@ pub fn wants(cpu: &Cpu, ip: &Headers, hash: u32) -> bool {
     exhausted_in != maps::jiffies() as u32
 }
 
+/// The fast path's look at the table: the flow's backend, or zero if it has no entry and
+/// gets none. `None` if an entry must be written, or there is more to decide.
+#[inline(always)]
+pub fn glance(
+    control: &Control,
+    cpu: &Cpu,
+    listen: &Listen,
+    ip: &Headers,
+    hash: u32,
+) -> Option<u16> {
+    let jiffies = maps::jiffies();
+    let is_exhausted =
+        |spending: Spending| cpu.budgets[spending as usize].exhausted_in.get() == jiffies as u32;
+    if ip.control & (tcp::SYN | tcp::FIN | tcp::RST) != 0 {
+        let is_flood = tcp::opens(ip.control) && is_exhausted(Spending::Open);
+        return (is_flood && scan(bucket(&ip.flow)?.1, hash).is_none()).then_some(0);
+    }
+    if pending(cpu, hash).get() == pending_tag(hash) {
+        return None;
+    }
+    let Some((_, entry)) = scan(bucket(&ip.flow)?.1, hash) else {
+        return (is_exhausted(Spending::Adopt) && is_exhausted(Spending::Refresh)).then_some(0);
+    };
+    let (state, keeps) = match ip.flow.protocol as u8 {
+        protocol::TCP => (state::TCP_OPEN, Backend::KEEPS_TCP),
+        _ => (state::UDP_OPEN, Backend::KEEPS_UDP),
+    };
+    let backend = maps::backend(control, entry.backend());
+    // Most splits have two pools, and `general` knows the rest.
+    let is_usable = backend.has(keeps)
+        && (backend.pool() == listen.pools[0] || backend.pool() == listen.pools[1]);
+    let is_current =
+        entry.state() == state && entry.seconds_left(maps::seconds(jiffies))? >= lifetime(state);
+    if !is_usable || !is_current {
+        return None;
+    }
+    maps::spend(cpu, Spending::Refresh, jiffies as u32);
+    Some(entry.backend())
+}
+
 /// Charges a visit by any packet but a SYN to what [`wants`] consulted.
 /// False if a settled slot would have been spared the visit.
 #[inline(always)]
@@ -52,17 +93,11 @@ pub fn note_visit(job: Job) -> bool {
 #[inline(never)]
 pub fn find(job: Job, flow: &Flow, hash: u32) -> u64 {
     let packet = job.packet();
-    let constants = maps::constants();
-    let number = slot((flow.keyed_hash(constants.secret) >> 32) as u32, constants.flow_buckets);
     packet.position = NOWHERE;
-    let Some(bucket) = maps::FLOWS.get(number) else { return 0 };
-    let first = number * BUCKET_ENTRIES as u32;
-    for (offset, cell) in bucket.iter().enumerate() {
-        let entry = FlowEntry(cell.get());
-        if entry.hash() == hash && entry.0 != 0 {
-            packet.position = first + offset as u32;
-            return entry.0;
-        }
+    let Some((first, bucket)) = bucket(flow) else { return 0 };
+    if let Some((offset, entry)) = scan(bucket, hash) {
+        packet.position = first + offset;
+        return entry.0;
     }
     // The first free place, else the provisional entry that is closest to expiry.
     packet.best = u32::MAX;
@@ -102,7 +137,7 @@ pub fn record(job: Job, state: u8) -> bool {
     pending(job.cpu, packet.hash).set(pending_tag(packet.hash));
     add_connections(job, 1);
     if state == state::TCP_OPENING
-        && let Some(counter) = maps::backend_counter(job.cpu_number(), packet.backend)
+        && let Some(counter) = maps::backend_counter(job.cpu, packet.backend)
     {
         counter.opened.add(1);
     }
@@ -124,7 +159,8 @@ pub fn refresh(job: Job, was_due: bool) -> bool {
     } else {
         state::TCP_OPEN
     };
-    let new = FlowEntry::new(old.hash(), old.backend(), state, packet.now + lifetime(state));
+    let expiry = packet.now + lifetime(state) + slack(&packet.listen, state);
+    let new = FlowEntry::new(old.hash(), old.backend(), state, expiry);
     if new == old || !cell_at(packet.position).is_some_and(|cell| cell.replace(old.0, new.0)) {
         return false;
     }
@@ -134,11 +170,18 @@ pub fn refresh(job: Job, was_due: bool) -> bool {
     // Passive health compares backends, so unsettled slots must not count more often.
     if was_due
         && (old.state(), state) == (state::TCP_OPENING, state::TCP_OPEN)
-        && let Some(counter) = maps::backend_counter(job.cpu_number(), packet.backend)
+        && let Some(counter) = maps::backend_counter(job.cpu, packet.backend)
     {
         counter.confirmed.add(1);
     }
     true
+}
+
+/// How much longer than it must an entry is made to last, so that few packets write it.
+#[inline(always)]
+pub fn slack(listen: &Listen, state: u8) -> u32 {
+    let affinity = u32::from(listen.affinity_seconds.wrapping_sub(1));
+    if state & 1 == 0 { lifetime(state).min(affinity) / 16 } else { 0 }
 }
 
 #[inline(always)]
@@ -159,6 +202,25 @@ fn add_connections(job: Job, change: i64) {
         let old = connections.get();
         connections.replace(old, old.saturating_add_signed(change));
     }
+}
+
+/// The flow's bucket, and the position of its first entry.
+#[inline(always)]
+fn bucket(flow: &Flow) -> Option<(u32, &'static Bucket)> {
+    let constants = maps::constants();
+    let number = slot((flow.keyed_hash(constants.secret) >> 32) as u32, constants.flow_buckets);
+    Some((number * BUCKET_ENTRIES as u32, maps::FLOWS.get(number)?))
+}
+
+#[inline(always)]
+fn scan(bucket: &Bucket, hash: u32) -> Option<(u32, FlowEntry)> {
+    for (offset, cell) in bucket.iter().enumerate() {
+        let entry = FlowEntry(cell.get());
+        if entry.hash() == hash {
+            return (entry.0 != 0).then_some((offset as u32, entry));
+        }
+    }
+    None
 }
 
 #[inline(always)]

@@ -62,7 +62,7 @@ pub fn follow_first(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
         }
         return Some(punt::to_daemon(ctx, job, PuntKind::EarlyFragment, Reason::EarlyFragment));
     }
-    packet.flow = packet.ip.flow;
+    lb_ebpf::verifier::copy(&mut packet.flow, &packet.ip.flow);
     match first.kind() {
         Fragment::HOST => Some(Reason::NotForService),
         Fragment::ECHO => Some(icmp::reflect(ctx, job)),

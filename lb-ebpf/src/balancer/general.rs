@@ -61,14 +61,6 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    pub fn cpu_number(self) -> u32 {
-        match self.packet().order {
-            order::WIRE => maps::cpu_number(),
-            _ => maps::constants().replay_cpu,
-        }
-    }
-
-    #[inline(always)]
     pub fn may_write(self) -> bool {
         self.packet().order != order::EXPLAIN
     }
@@ -131,7 +123,7 @@ fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
     let packet = job.packet();
     let jiffies = maps::jiffies();
     packet.jiffy = jiffies as u32;
-    packet.now = (jiffies / u64::from(maps::constants().jiffies_per_second.max(1))) as u32;
+    packet.now = maps::seconds(jiffies);
     (packet.is_error, packet.pass_too, packet.tries) = (0, 0, 0);
 
     let Some(ethernet) = Frame::xdp(&context).window::<18>(0) else {
@@ -193,7 +185,7 @@ fn parse(ctx: *mut xdp_md, start: u32, ipv6: bool, ip: &mut Headers) -> bool {
 pub fn classify(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
     let packet = job.packet();
     let ip = &packet.ip;
-    packet.flow = ip.flow;
+    copy(&mut packet.flow, &ip.flow);
     if matches!(ip.flow.protocol as u8, protocol::TCP | protocol::UDP) {
         if ip.has(Headers::HAS_PORTS) {
             return None;
@@ -261,7 +253,7 @@ fn send(ctx: *mut xdp_md, job: Job) -> Reason {
     let reason = deliver(ctx, job);
     let arrives = matches!(reason, Reason::Forwarded | Reason::LocalBackend);
     if arrives && packet.order <= order::RUN && packet.tries == 0 {
-        maps::count(job.cpu_number(), packet.listen.service, packet.backend, packet.ip.length);
+        maps::count(job.cpu, packet.listen.service, packet.backend, packet.ip.length);
     }
     match reason {
         Reason::Forwarded if packet.tries != 0 => Reason::HandedOn,

@@ -68,7 +68,7 @@ pub fn try_next(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
 fn unwrap(ctx: *mut xdp_md, job: Job) -> bool {
     let packet = job.packet();
     let outer_end = packet.ip.start + packet.ip.length;
-    packet.translated = packet.ip.flow;
+    lb_ebpf::verifier::copy(&mut packet.translated, &packet.ip.flow);
     packet.tries = Try::from_port(packet.ip.flow.ports as u16).number();
     let Some(gue) = Frame::xdp(&XdpContext::new(ctx)).window::<4>(packet.ip.transport + 8) else {
         return false;

@@ -22,11 +22,10 @@ lb_ebpf::program_preamble!();
 
 #[xdp(frags)]
 pub fn lodestone(ctx: XdpContext) -> u32 {
-    let number = maps::cpu_number();
-    let (Some(control), Some(cpu)) = (maps::control(), maps::cpu(number)) else {
+    let (Some(cpu), Some(control)) = (maps::cpu(maps::cpu_number()), maps::control()) else {
         return XDP_ABORTED;
     };
-    match fast::balance(&ctx, control, cpu, number) {
+    match fast::balance(&ctx, control, cpu) {
         Some(action) => action,
         None => general::balance(ctx.ctx, control, cpu),
     }

@@ -80,6 +80,11 @@ pub fn jiffies() -> u64 {
 }
 
 #[inline(always)]
+pub fn seconds(jiffies: u64) -> u32 {
+    (jiffies / u64::from(constants().jiffies_per_second.max(1))) as u32
+}
+
+#[inline(always)]
 pub fn find<'a>(control: &'a Control, root: Root, key: &Key) -> Option<&'a Entry> {
     let (pilot, position) = root.positions(key);
     let position = position ^ control.pilots[root.half()][usize::from(pilot)].get();
@@ -161,20 +166,22 @@ pub fn pair(pairs: Span, position: u32) -> Option<(u16, u16)> {
 }
 
 #[inline(always)]
-pub fn backend_counter(cpu_number: u32, backend: u16) -> Option<&'static Counter> {
-    COUNTERS.get(cpu_number * constants().counters_per_cpu + u32::from(backend))
+pub fn backend_counter(cpu: &Cpu, backend: u16) -> Option<&'static Counter> {
+    COUNTERS.get(cpu.backend_counters.get() + u32::from(backend))
 }
 
 /// Adds a packet to its service's and its backend's totals.
 #[inline(always)]
-pub fn count(cpu_number: u32, service: u16, backend: u16, bytes: u32) {
-    let constants = constants();
-    let first = cpu_number * constants.counters_per_cpu;
-    for offset in [backend.into(), constants.first_service_counter + u32::from(service)] {
-        if let Some(counter) = COUNTERS.get(first + offset) {
-            counter.packets.add(1);
-            counter.bytes.add(bytes.into());
-        }
+pub fn count(cpu: &Cpu, service: u16, backend: u16, bytes: u32) {
+    add_packet(backend_counter(cpu, backend), bytes);
+    add_packet(COUNTERS.get(cpu.service_counters.get() + u32::from(service)), bytes);
+}
+
+#[inline(always)]
+fn add_packet(counter: Option<&Counter>, bytes: u32) {
+    if let Some(counter) = counter {
+        counter.packets.add(1);
+        counter.bytes.add(bytes.into());
     }
 }
 

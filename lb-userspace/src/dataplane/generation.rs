@@ -131,6 +131,10 @@ impl Generation {
             .context("cannot create the maps; if memory is short, lower node.max_flows")?;
         let maps = Arc::new(Maps::open(&mut ebpf, constants)?);
         maps.register().secret.set(secret);
+        for (number, cpu) in (0..).zip(maps.cpus.iter()) {
+            cpu.backend_counters.set(number * constants.counters_per_cpu);
+            cpu.service_counters.set(cpu.backend_counters.get() + constants.first_service_counter);
+        }
 
         for name in [WIRE_PROGRAM, REPLAY_PROGRAM] {
             xdp(&mut ebpf, name).load().map_err(shorten_verifier_log)?;

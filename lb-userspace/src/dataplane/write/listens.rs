@@ -159,11 +159,15 @@ impl Listens {
             };
             self.splits.insert(service.pools.clone(), listen.table);
         }
-        let is_hashed = service.pools.len() == 1
+        if service.affinity != Affinity::Quic && service.forward != Forward::Nat {
+            listen.flags |= Listen::FAST;
+        }
+        if service.affinity == Affinity::Flow && service.pools.len() == 1 {
+            listen.flags |= Listen::FLOW_SLOTS;
+        }
+        let is_hashed = listen.has(Listen::FLOW_SLOTS)
             && (own.len() == 1 || !service.flow_table)
-            && first.shape().is_hashed
-            && service.affinity == Affinity::Flow
-            && service.forward != Forward::Nat;
+            && first.shape().is_hashed;
         if !is_hashed {
             self.hashed.remove(name);
             return Ok(listen);
