@@ -67,6 +67,7 @@ impl Key {
     const IPV4: u32 = 1 << 24;
     const IPV6: u32 = 2 << 24;
     const INTERFACE: u32 = 4 << 24;
+    const VIP: u32 = 8 << 24;
 
     /// `port` is in network byte order. A range of ports is filed under its first.
     #[inline(always)]
@@ -82,7 +83,8 @@ impl Key {
 
     #[inline(always)]
     pub fn vip(address: Address, ipv6: bool) -> Self {
-        Self::listen(address, ipv6, 0, 0)
+        let listen = Self::listen(address, ipv6, 0, 0);
+        Self { kind: listen.kind | Self::VIP, ..listen }
     }
 
     #[inline(always)]
