@@ -22,6 +22,13 @@ pub fn vips(config: &Config) -> BTreeSet<IpAddr> {
     services(config).flat_map(|service| &service.listen).map(|listen| listen.address).collect()
 }
 
+/// The lowest and the highest.
+pub fn tcp_ports(config: &Config) -> (u16, u16) {
+    let listens = services(config).flat_map(|service| &service.listen);
+    let tcp = listens.filter(|listen| listen.protocol == Protocol::Tcp);
+    tcp.fold((u16::MAX, 0), |(low, high), it| (low.min(it.first_port), high.max(it.last_port)))
+}
+
 /// The largest TCP segment in a packet of `mtu` bytes.
 pub fn largest_segment(mtu: u32, ipv6: bool) -> u32 {
     mtu.min(u16::MAX.into()).saturating_sub(if ipv6 { 60 } else { 40 })

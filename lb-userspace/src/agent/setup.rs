@@ -25,6 +25,8 @@ const FAR_AWAY: [IpAddr; 2] = [
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Setup {
     pub vips: BTreeSet<IpAddr>,
+    /// The lowest and highest that any service listens on.
+    pub tcp_ports: (u16, u16),
     /// Where tunnels arrive: those of `node.interfaces` that exist. Names by index.
     pub interfaces: BTreeMap<u32, String>,
     /// Where replies leave: the same, and those with a default route.
@@ -99,6 +101,7 @@ impl Setup {
 
         Self {
             vips: rules::vips(config),
+            tcp_ports: rules::tcp_ports(config),
             exits: ethernet().filter(is_exit).map(entry).collect(),
             interfaces,
             has_several_networks: networks.len() > 1,

@@ -1,6 +1,9 @@
 //! Starting, reloading, killing and detaching.
 
-use std::{fs, thread, time::Duration};
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
 
 use lb_tests::{Family, Host, Nginx, ON_LINK_VIP, Signal, Site, VIP, http, wait_until};
 
@@ -62,12 +65,15 @@ fn ctrl_c_and_detach_undo_everything() {
 fn a_kill_at_any_instant_is_adopted_or_undone() {
     let (site, before) = site_with_snapshot();
     let (backend, config) = (site.backends[0].clone(), rig::config(&site));
+    let began = Instant::now();
     let mut rig = Rig::with(site, &config);
+    let start_takes = began.elapsed();
     rig.agent.stop(Signal::SIGKILL);
     let mut random = fastrand::Rng::with_seed(1);
     let mut start_and_kill = || {
         let mut agent = backend.start_agent(&config);
-        thread::sleep(Duration::from_millis(random.u64(..200)));
+        // The changes come at the end of a start.
+        thread::sleep(start_takes.mul_f32(0.4 + 0.7 * random.f32()));
         agent.stop(Signal::SIGKILL);
     };
     for _ in 0..8 {

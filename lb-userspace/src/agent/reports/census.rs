@@ -18,7 +18,13 @@ use crate::agent::{refusals::destination, translated::TranslatedFlows};
 /// A census serves all subscribers for this many times as long as it took,
 const REUSE_FACTOR: u32 = 40;
 /// but no longer than this: the report must name a holder before the balancer gives up on one.
-const MAX_REUSE: Duration = Duration::from_secs(3);
+const MAX_REUSE: Duration = Duration::from_millis(3500);
+
+/// Where a balancer's connections can be.
+pub struct Scope {
+    pub vips: BTreeSet<IpAddr>,
+    pub ports: RangeInclusive<u16>,
+}
 
 pub struct Census {
     pub taken: Instant,
@@ -54,7 +60,7 @@ impl Counter {
     }
 
     /// Blocks while it counts.
-    pub fn census(&mut self, vips: &BTreeSet<IpAddr>) -> io::Result<Arc<Census>> {
+    pub fn census(&mut self, scope: &Scope) -> io::Result<Arc<Census>> {
         let taken = Instant::now();
         if let Some((census, _)) = self.latest.as_ref().filter(|(_, stale)| taken < *stale) {
             return Ok(census.clone());
@@ -66,9 +72,9 @@ impl Counter {
             port.connections += u32::from(is_open);
             port.slots.push(Slots::of(flow));
         };
-        sockets::for_each(|sockets::Connection { client, local, is_open }| {
+        sockets::for_each(&scope.ports, |sockets::Connection { client, local, is_open }| {
             // The host's own connections to a VIP come from that VIP, and by no balancer.
-            if vips.contains(&local.ip()) && client.ip() != local.ip() {
+            if scope.vips.contains(&local.ip()) && client.ip() != local.ip() {
                 add(&Flow::new(client, local, protocol::TCP), local, is_open);
             }
         })?;

@@ -1,7 +1,6 @@
 //! The agent's side: answers the balancers' subscriptions.
 
 use std::{
-    collections::BTreeSet,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     ops::RangeInclusive,
@@ -25,7 +24,7 @@ use tracing::warn;
 
 use super::{
     INTERVAL,
-    census::Counter,
+    census::{Counter, Scope},
     proto::{self, agent_server},
 };
 use crate::agent::{Settings, refusals::Throttle, setup::Setup, translated::TranslatedFlows};
@@ -44,7 +43,7 @@ pub struct Server {
 
 struct Policy {
     peers: Vec<IpNet>,
-    vips: BTreeSet<IpAddr>,
+    scope: Scope,
 }
 
 #[derive(Clone)]
@@ -114,7 +113,10 @@ impl Policy {
         // A balancer on this host needs no tunnel, so nothing else would make it be listed.
         let own = setup.tables.own_addresses.iter().copied().map(IpNet::from);
         let peers = setup.tables.balancers.iter().copied().chain(own).collect();
-        Self { peers, vips: setup.vips.clone() }
+        Self {
+            peers,
+            scope: Scope { vips: setup.vips.clone(), ports: setup.tcp_ports.0..=setup.tcp_ports.1 },
+        }
     }
 
     fn admits(&self, peer: IpAddr) -> bool {
@@ -181,7 +183,7 @@ impl Reporter {
             }
             let asked = question.clone();
             let report =
-                self.with_counter(move |counter| asked.answer(counter, &policy.vips)).await;
+                self.with_counter(move |counter| asked.answer(counter, &policy.scope)).await;
             let report = report.map_err(|error| {
                 Status::internal(format!("the agent cannot list its connections: {error}"))
             })?;
@@ -217,8 +219,8 @@ impl Reporter {
 }
 
 impl Question {
-    fn answer(&self, counter: &mut Counter, vips: &BTreeSet<IpAddr>) -> io::Result<proto::Report> {
-        let census = counter.census(vips)?;
+    fn answer(&self, counter: &mut Counter, scope: &Scope) -> io::Result<proto::Report> {
+        let census = counter.census(scope)?;
         let pools = self.pools.iter().map(|ports| census.holding(ports)).map(|holding| {
             proto::Holding { connections: holding.connections, slots: holding.slots.encode() }
         });

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
 };
 
 use bytemuck::{Pod, Zeroable};
@@ -25,18 +26,19 @@ pub struct Connection {
     pub is_open: bool,
 }
 
-pub fn for_each(mut visit: impl FnMut(Connection)) -> io::Result<()> {
+/// The kernel leaves out those with other local `ports`, which saves much of their cost.
+pub fn for_each(ports: &RangeInclusive<u16>, mut visit: impl FnMut(Connection)) -> io::Result<()> {
     let socket = Socket::new(NETLINK_SOCK_DIAG)?;
     // IPv6 sockets also hold the IPv4 connections of a dual-stack listener.
-    dump(&socket, libc::AF_INET, &mut visit)?;
-    match dump(&socket, libc::AF_INET6, &mut visit) {
+    dump(&socket, libc::AF_INET, ports, &mut visit)?;
+    match dump(&socket, libc::AF_INET6, ports, &mut visit) {
         // A kernel without IPv6.
         Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(()),
         other => other,
     }
 }
 
-/// `nlmsghdr`, then `inet_diag_req_v2`.
+/// `nlmsghdr`, `inet_diag_req_v2`, and an attribute.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Request {
@@ -49,6 +51,7 @@ struct Request {
     extensions: u16,
     states: u32,
     socket: [u32; 12],
+    filter: [u16; 10],
 }
 
 /// `inet_diag_msg`.
@@ -66,7 +69,12 @@ struct Entry {
     inode: u32,
 }
 
-fn dump(socket: &Socket, family: i32, visit: &mut impl FnMut(Connection)) -> io::Result<()> {
+fn dump(
+    socket: &Socket,
+    family: i32,
+    ports: &RangeInclusive<u16>,
+    visit: &mut impl FnMut(Connection),
+) -> io::Result<()> {
     let request = Request {
         length: size_of::<Request>() as u32,
         kind: SOCK_DIAG_BY_FAMILY,
@@ -74,6 +82,7 @@ fn dump(socket: &Socket, family: i32, visit: &mut impl FnMut(Connection)) -> io:
         family: family as u8,
         protocol: libc::IPPROTO_TCP as u8,
         states: STATES,
+        filter: filter(ports),
         ..Request::default()
     };
     socket.send(bytemuck::bytes_of(&request), 0)?;
@@ -91,6 +100,14 @@ fn dump(socket: &Socket, family: i32, visit: &mut impl FnMut(Connection)) -> io:
             visit(read::<Entry>(message.payload())?.connection());
         }
     }
+}
+
+/// Two comparisons. Each steps on eight bytes if it holds, or else jumps past the end, which rejects.
+fn filter(ports: &RangeInclusive<u16>) -> [u16; 10] {
+    const BYTECODE: u16 = 1;
+    const AT_LEAST: u16 = u16::from_ne_bytes([2, 8]);
+    const AT_MOST: u16 = u16::from_ne_bytes([3, 8]);
+    [20, BYTECODE, AT_LEAST, 20, 0, *ports.start(), AT_MOST, 12, 0, *ports.end()]
 }
 
 impl Entry {
