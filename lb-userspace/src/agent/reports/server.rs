@@ -267,3 +267,19 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(128)?;
     TcpListener::from_std(socket.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subscription_with_impossible_ports_is_refused() {
+        let ask = |length, first, last| {
+            let ports = vec![proto::Ports { address: vec![1; length], first, last }];
+            let pools = vec![proto::Pool { ports }];
+            Question::try_from(proto::Subscription { pools, ..Default::default() }).is_ok()
+        };
+        assert!(ask(4, 80, 80) && ask(16, 1, 65_535));
+        assert!(!ask(5, 80, 80) && !ask(0, 80, 80) && !ask(4, 81, 80) && !ask(4, 1, 65_536));
+    }
+}
