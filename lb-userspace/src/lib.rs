@@ -32,4 +32,5 @@ mod sys;
 mod task;
 /// The eBPF object with which `cargo xtask bench` drives a program. The binary leaves it out.
 #[doc(hidden)]
-pub const BENCHMARK_DRIVER: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/driver"));
+pub const BENCHMARK_DRIVER: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/driver"));

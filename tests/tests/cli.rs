@@ -383,6 +383,18 @@ fn upgrade_loses_nothing_and_a_failed_one_leaves_the_old_running() {
     assert_eq!(held.backend().unwrap(), "b1");
 }
 
+#[test]
+fn log_packets_names_each_drop() {
+    let site = Site::builder().build();
+    let (lb, vip) = (site.balancer(), VIP.port(V4, 53));
+    let mut daemon = lb.spawn_lodestone(&format!(
+        "run --interface eth0 --listen {vip}/udp --log-packets --xdp-mode native"
+    ));
+    daemon.wait_for_log("attached");
+    site.client.udp(site.client.ip.port(V4, 0)).send_to(b"hello", vip).unwrap();
+    assert!(daemon.wait_for_log("no_backend").contains(&site.client.ip.v4.to_string()));
+}
+
 fn config(site: &Site, backends: &[&str], pool: &str) -> String {
     let backends: Vec<_> = backends.iter().map(|backend| backend.parse().unwrap()).collect();
     let both_families = site.config(&backends, NAT, &format!("{CHECK}\n{pool}"));

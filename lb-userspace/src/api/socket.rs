@@ -5,6 +5,7 @@ use std::{
     io,
     os::unix::fs::{FileTypeExt, PermissionsExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +16,10 @@ use tonic::transport::{Channel, Endpoint};
 use super::{MAX_MESSAGE, proto::balancer_client::BalancerClient};
 
 pub const DEFAULT_SOCKET: &str = "/run/lodestone/lodestone.sock";
+
+/// A daemon that is frozen fails a call after these two, and a busy one answers pings.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub type Client = BalancerClient<Channel>;
 
@@ -30,7 +35,10 @@ pub async fn connect(socket: &Path) -> io::Result<Client> {
         let socket = socket.clone();
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }
     });
-    let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector);
+    let channel = Endpoint::from_static("http://localhost")
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .connect_with_connector_lazy(connector);
     Ok(BalancerClient::new(channel).max_decoding_message_size(MAX_MESSAGE))
 }
 

@@ -96,6 +96,15 @@ impl Backend {
 }
 
 impl BackendAddress {
+    /// Given without a port, it means that address with any port.
+    pub fn means(&self, known: &Self) -> bool {
+        match (self, known) {
+            (Self::Ip(Endpoint { ip, port: None }), Self::Ip(known)) => *ip == known.ip,
+            (Self::Name { name, port: None }, Self::Name { name: known, .. }) => name == known,
+            _ => self == known,
+        }
+    }
+
     pub fn endpoint(&self) -> Option<Endpoint> {
         match self {
             Self::Ip(endpoint) => Some(*endpoint),

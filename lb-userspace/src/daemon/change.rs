@@ -69,7 +69,7 @@ impl<T: Tier> Daemon<T> {
             return Ok(Vec::new());
         }
         self.store.set_withdrawn(withdrawn).map_err(|error| Refusal::Failed(error.into()))?;
-        (self.withdrawn, self.announcements_stale) = (withdrawn, true);
+        self.withdrawn = withdrawn;
         self.announce();
         self.tier.catch_up(&mut self.pools, PATIENCE);
         Ok(logged(vec![match withdrawn {
@@ -160,7 +160,7 @@ impl<T: Tier> Daemon<T> {
 
         let checkpoint = self.pools.checkpoint(desired.config());
         let previous = std::mem::replace(&mut self.desired, desired);
-        self.announcements_stale = true;
+        self.announced_open = None;
         self.tier.configure(self.desired.config());
         self.pools.follow_config(&mut self.desired, &self.tier, Instant::now());
         self.tier.catch_up(&mut self.pools, PATIENCE);
@@ -185,6 +185,7 @@ impl<T: Tier> Daemon<T> {
     /// Brings all else back in step with `desired`, after the kernel refused a change.
     fn roll_back(&mut self, checkpoint: Checkpoint, cause: anyhow::Error) -> Refusal {
         self.pools.restore(checkpoint, self.desired.config());
+        self.announced_open = None;
         let stored = self.store.save(self.desired.state()).context("the refused change is stored");
         self.tier.configure(self.desired.config());
         self.tier.catch_up(&mut self.pools, PATIENCE);
@@ -227,15 +228,4 @@ fn describe(change: &Change) -> String {
 fn logged(lines: Vec<String>) -> Vec<String> {
     lines.iter().for_each(|line| info!("{line}"));
     lines
-}
-
-impl BackendAddress {
-    /// Given without a port, it means that address with any port.
-    pub(super) fn means(&self, known: &Self) -> bool {
-        match (self, known) {
-            (Self::Ip(config::Endpoint { ip, port: None }), Self::Ip(known)) => *ip == known.ip,
-            (Self::Name { name, port: None }, Self::Name { name: known, .. }) => name == known,
-            _ => self == known,
-        }
-    }
 }

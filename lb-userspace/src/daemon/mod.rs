@@ -46,8 +46,8 @@ pub struct Daemon<T> {
     pools: Pools,
     tier: T,
     withdrawn: bool,
-    /// The tier has yet to hear of a change to `withdrawn` or the services.
-    announcements_stale: bool,
+    /// Whether the last announcement could draw traffic at all; `None` if the services changed since.
+    announced_open: Option<bool>,
     /// Why the tier is behind the pools. It is tried again.
     fault: Option<String>,
     started: SystemTime,
@@ -102,7 +102,7 @@ impl<T: Tier> Daemon<T> {
             pools,
             tier,
             withdrawn,
-            announcements_stale: true,
+            announced_open: None,
             fault: None,
             started: SystemTime::now(),
             exit: None,
@@ -137,12 +137,14 @@ impl<T: Tier> Daemon<T> {
     }
 
     fn announce(&mut self) {
-        if !(std::mem::take(&mut self.announcements_stale) | self.pools.take_readiness_change()) {
+        let open = self.obstacle().is_none();
+        let pools_changed = self.pools.take_readiness_change();
+        if self.announced_open.replace(open) == Some(open) && !pools_changed {
             return;
         }
         let services = self.desired.config().services.iter();
         let serving = services
-            .filter(|(_, service)| !self.withdrawn && self.pools.obstacle(service).is_none())
+            .filter(|(_, service)| open && self.pools.obstacle(service).is_none())
             .map(|(name, _)| name.clone())
             .collect();
         self.tier.announce(serving);

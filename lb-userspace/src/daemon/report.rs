@@ -92,7 +92,8 @@ impl<T: Tier> Daemon<T> {
         }
     }
 
-    fn obstacle(&self) -> Option<String> {
+    /// Why no service is ready, whatever the pools say.
+    pub(super) fn obstacle(&self) -> Option<String> {
         let withdrawn = self.withdrawn.then(|| "withdrawn until `lodestone announce`".into());
         withdrawn.or_else(|| self.tier.obstacle())
     }

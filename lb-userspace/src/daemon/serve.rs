@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use tokio::{
     net::UnixListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -73,17 +74,21 @@ impl<T: Tier> Daemon<T> {
         requests: &mut mpsc::Receiver<Request<T>>,
         signals: &mut Signals,
     ) -> Exit {
+        let mut retry_at = None;
         loop {
-            let outcome = self.settle();
-            self.note_fault(outcome);
+            if retry_at.is_none_or(|due| due <= Instant::now()) {
+                let outcome = self.settle();
+                retry_at = outcome.is_err().then(|| Instant::now() + RETRY);
+                self.note_fault(outcome);
+            }
             self.announce();
             self.scribe.keep_up(&mut self.pools, &self.desired);
             if let Some(exit) = self.exit {
                 return exit;
             }
 
-            let deadlines = self.pools.next_deadline().into_iter().chain(self.scribe.due());
-            let wake = deadlines.fold(Instant::now() + RETRY, Instant::min);
+            let deadlines = [retry_at.or(self.pools.next_deadline()), self.scribe.due()];
+            let wake = deadlines.into_iter().flatten().min();
             tokio::select! {
                 Some(request) = requests.recv() => request(self),
                 input = self.pools.next_input() => {
@@ -92,7 +97,7 @@ impl<T: Tier> Daemon<T> {
                 event = self.tier.next_event() => {
                     self.tier.handle(event, &mut self.pools, Instant::now());
                 }
-                () = sleep_until(wake.into()) => {}
+                Some(()) = OptionFuture::from(wake.map(|at| sleep_until(at.into()))) => {}
                 _ = signals.hangup.recv() => self.reload(),
                 _ = signals.interrupt.recv() => self.stop(Exit::Detach),
                 _ = signals.terminate.recv() => self.stop(Exit::Leave),

@@ -51,9 +51,12 @@ impl Installed {
         Ok(())
     }
 
-    /// Replaces this process, keeping its id and arguments. Returns only if that fails.
+    /// Replaces this process, keeping its id and arguments. If the binary has vanished since the
+    /// preflight, the running one starts again. Returns only if that fails too.
     pub fn execute(&self) -> io::Error {
-        self.command().exec()
+        let error = self.command().exec();
+        tracing::error!("cannot run {:?}, so the old binary goes on: {error}", self.0);
+        Self("/proc/self/exe".into()).command().arg0(&self.0).exec()
     }
 
     fn command(&self) -> Command {

@@ -1,6 +1,7 @@
 //! Health checks and DNS discovery, against real servers on the loopback of a lab host.
 
 mod checks;
+mod daemon;
 mod discovery;
 mod monitor;
 mod name_server;

@@ -191,12 +191,7 @@ impl Desired {
     }
 
     fn matches(&self, pool: &str, wanted: &BackendAddress) -> BTreeSet<BackendAddress> {
-        use BackendAddress::{Ip, Name};
-        let is_match = |known: &BackendAddress| match (wanted, known) {
-            (Ip(Endpoint { ip, port: None }), Ip(known)) => *ip == known.ip,
-            (Name { name, port: None }, Name { name: known, .. }) => name == known,
-            _ => wanted == known,
-        };
+        let is_match = |known: &BackendAddress| wanted.means(known);
         let backends = self.config.pools[pool].backends.iter().map(|backend| &backend.address);
         let overridden = self.overrides().0.get(pool).into_iter().flat_map(|it| it.0.keys());
         let members = self.members(pool).iter().map(|member| member.endpoint.into());

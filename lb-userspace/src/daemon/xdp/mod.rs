@@ -8,7 +8,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{File, TryLockError},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -248,9 +248,10 @@ impl Tier for Xdp {
         status.attached = self.dataplane.is_attached();
         status.warnings.extend(self.obstacle().into_iter().chain(self.unprobed_families()));
         for service in &mut status.services {
-            let listens = self.plan.services.get(&service.name).map(|service| &service.listen);
-            let mut vips = listens.into_iter().flatten().map(|listen| listen.address);
-            service.announced = vips.all(|vip| self.announced.contains_key(&vip));
+            service.announced = self.plan.services.get(&service.name).is_some_and(|service| {
+                let mut ways = service.listen.iter().map(|it| self.announced.get(&it.address));
+                ways.all(|way| way == Some(&service.announce))
+            });
         }
         let drops = self.slow_path.iter().flat_map(SlowPath::drops);
         status.slow_path_drops = drops.map(|(reason, packets)| (reason.into(), packets)).collect();
@@ -287,8 +288,8 @@ impl Tier for Xdp {
 
 #[derive(Default)]
 struct Undo {
-    state_dir: std::path::PathBuf,
-    pin_dir: std::path::PathBuf,
+    state_dir: PathBuf,
+    pin_dir: PathBuf,
 }
 
 const FAMILIES: [IpAddr; 2] =
