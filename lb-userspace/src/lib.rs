@@ -4,8 +4,8 @@ pub mod api;
 
 pub mod cli;
 
-pub mod client;
 pub mod agent;
+pub mod client;
 
 pub mod config;
 

@@ -3,10 +3,11 @@
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
+use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
-use super::{Daemon, PATIENCE, Refusal, Tier, pools::Checkpoint};
-use crate::config::{self, Backend, BackendAddress, Change, Edit, Rebased, Source};
+use super::{Daemon, PATIENCE, Refusal, Tier, pools::Checkpoint, wait};
+use crate::config::{self, Backend, BackendAddress, Change, Edit, Rebased, Source, State};
 
 /// One backend, in one pool or in all that have it.
 #[derive(Clone, Debug)]
@@ -124,10 +125,11 @@ impl<T: Tier> Daemon<T> {
                 }
             }
         }
-        if let Some(Err(error)) = (!edits.is_empty()).then(|| self.store.save(self.desired.state()))
+        if !edits.is_empty()
+            && let Err(refusal) = self.save(self.desired.state().clone())
         {
             self.undo(edits);
-            return Err(Refusal::Failed(error.into()));
+            return Err(refusal);
         }
 
         let mut checkpoint = Checkpoint::default();
@@ -156,7 +158,7 @@ impl<T: Tier> Daemon<T> {
         if dry_run {
             return Ok(lines);
         }
-        self.store.save(desired.state()).map_err(|error| Refusal::Failed(error.into()))?;
+        self.save(desired.state().clone())?;
 
         let checkpoint = self.pools.checkpoint(desired.config());
         let previous = std::mem::replace(&mut self.desired, desired);
@@ -169,6 +171,26 @@ impl<T: Tier> Daemon<T> {
             return Err(self.roll_back(checkpoint, error));
         }
         Ok(logged(lines))
+    }
+
+    /// A busy disk holds up the next request, but not the news of a failed check.
+    fn save(&mut self, state: State) -> Result<(), Refusal> {
+        let store = self.store.clone();
+        let mut saving = spawn_blocking(move || store.save(&state));
+        let saved = wait(async {
+            loop {
+                tokio::select! {
+                    saved = &mut saving => return saved.expect("saving does not panic"),
+                    input = self.pools.next_probe(), if self.fault.is_none() => {
+                        self.pools.take(input, &mut self.desired, Instant::now());
+                        let outcome = self.settle();
+                        self.note_fault(outcome);
+                        self.announce();
+                    }
+                }
+            }
+        });
+        saved.map_err(|error| Refusal::Failed(error.into()))
     }
 
     /// With no check to pass, a new backend is due to forward when the reply goes out.

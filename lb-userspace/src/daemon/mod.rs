@@ -161,3 +161,9 @@ impl<T: Tier> Daemon<T> {
         self.fault = fault;
     }
 }
+
+/// Waits within a request, so that no other request sees a change half made.
+/// Needs tokio's multi-thread runtime.
+fn wait<T>(future: impl Future<Output = T>) -> T {
+    tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(future))
+}

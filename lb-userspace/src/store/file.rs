@@ -50,6 +50,16 @@ pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     write().map_err(Error::io("write", path))
 }
 
+/// Survives a crash of the process but not of the machine, and so never waits for the disk.
+pub fn write_lazily(dir: &Path, name: &str, content: &impl Serialize) -> Result<(), Error> {
+    let (temporary, path) = (dir.join(format!(".{name}.new")), dir.join(name));
+    let write = || {
+        fs::write(&temporary, serde_json::to_vec(&Versioned { version: VERSION, content })?)?;
+        fs::rename(&temporary, &path)
+    };
+    write().map_err(Error::io("write", &path))
+}
+
 /// Removes the temporary files that a daemon leaves if it is killed while it writes `name`.
 pub fn remove_leftovers(dir: &Path, name: &str) -> io::Result<()> {
     let prefix = format!(".{name}.");

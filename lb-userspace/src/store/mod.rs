@@ -83,7 +83,7 @@ impl Store {
     }
 
     pub fn remember(&self, memory: &Memory) -> Result<(), Error> {
-        file::write(&self.dir.join(MEMORY), memory)
+        file::write_lazily(&self.dir, MEMORY, memory)
     }
 
     pub fn is_withdrawn(&self) -> bool {

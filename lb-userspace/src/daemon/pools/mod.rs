@@ -142,6 +142,11 @@ impl Pools {
         }
     }
 
+    /// Cancel-safe.
+    pub(super) async fn next_probe(&mut self) -> Input {
+        Input::Probe(self.monitor.recv().await)
+    }
+
     /// Takes `input`, and the probe results that are queued behind it.
     pub(super) fn take(&mut self, input: Input, desired: &mut Desired, now: Instant) {
         match input {

@@ -15,14 +15,14 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use futures_util::FutureExt;
-use tokio::{runtime, task::block_in_place, time::timeout};
+use tokio::time::timeout;
 use tracing::{info, warn};
 
 use self::{
     meter::{Meter, Reading},
     roads::Roads,
 };
-use super::{Pools, Reach, Refusal, Tier};
+use super::{Pools, Reach, Refusal, Tier, wait};
 use crate::{
     api::proto::{Explanation, ReasonCount, Status},
     config::{Announce, Config, Forward, Node},
@@ -303,11 +303,6 @@ fn can_probe(network: &Network) -> [bool; 2] {
 fn needs_new_generation(loaded: &Node, wanted: &Node) -> bool {
     let Node { interfaces, nat_ports, resolvers, .. } = loaded.clone();
     *loaded != Node { interfaces, nat_ports, resolvers, ..wanted.clone() }
-}
-
-/// Waits for the network's thread, so that no other request sees a change half made.
-fn wait<T>(future: impl Future<Output = T>) -> T {
-    block_in_place(|| runtime::Handle::current().block_on(future))
 }
 
 /// Two daemons with state of their own could still be given the same pins.
