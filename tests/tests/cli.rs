@@ -294,20 +294,31 @@ fn a_change_that_the_kernel_or_the_disk_refuses_is_undone() {
 
 #[test]
 fn a_pool_that_leaves_the_config_stays_until_its_flows_finish() {
-    let (site, _servers, _daemon) = serving(2);
+    let site = Site::builder().backends(2).build();
     let lb = site.balancer();
-    let held = hold(&site, "b1");
-    let renamed =
-        config(&site, &[B2], "").replace("pool.web", "pool.new").replace("\"web\"", "\"new\"");
+    let config = |backend: &str| site.config(&[backend.parse().unwrap()], "", "");
+    let start =
+        |backend: &lb_tests::Machine| (Nginx::start(backend), backend.start_agent(&config(B1)));
+    let _backends: Vec<_> = site.backends.iter().map(start).collect();
+    let mut daemon = lb.start_balancer(&config(B1));
+    lb.wait_until_all_up();
+    let mut held = hold(&site, "b1");
+    let renamed = config(B2).replace("pool.web", "pool.new").replace("\"web\"", "\"new\"");
     lb.write("next.toml", renamed);
     lb.lodestone("apply next.toml");
-    lb.wait_for_status("only the busy backend is left", |status| {
-        status.backend("web", B2).is_none()
+    lb.wait_for_state("new", B2, "up");
+    assert_eq!(reached(&site), ["b2"]);
+    assert_eq!(held.backend().unwrap(), "b1");
+
+    daemon.stop(Signal::SIGTERM);
+    let _daemon = lb.start_balancer(&config(B1));
+    lb.wait_for_status("its flow is counted", |status| {
+        status.0["pools"][1]["backends"][0]["flows"] == 1
     });
+    assert_eq!(held.backend().unwrap(), "b1");
     assert_eq!(lb.status().state("web", B1), Some("draining"));
     lb.lodestone(&format!("backend remove web {B1} --force"));
     assert_eq!(lb.status().0["pools"].as_array().unwrap().len(), 1);
-    drop(held);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
-use super::{Daemon, PATIENCE, Refusal, Tier, pools::Checkpoint, wait};
+use super::{Daemon, PATIENCE, ROAD_PATIENCE, Refusal, Tier, pools::Checkpoint, wait};
 use crate::config::{self, Backend, BackendAddress, Change, Edit, Rebased, Source, State};
 
 /// One backend, in one pool or in all that have it.
@@ -141,7 +141,7 @@ impl<T: Tier> Daemon<T> {
             lines.extend(self.pools.cut(selection, &mut checkpoint));
         }
         if edited.iter().any(|pool| self.waits_only_for_roads(pool)) {
-            self.tier.catch_up(&mut self.pools, PATIENCE);
+            self.tier.catch_up(&mut self.pools, ROAD_PATIENCE);
         }
         if let Err(error) = self.settle() {
             self.undo(edits);
@@ -164,8 +164,9 @@ impl<T: Tier> Daemon<T> {
         let previous = std::mem::replace(&mut self.desired, desired);
         self.announced_open = None;
         self.tier.configure(self.desired.config());
-        self.pools.follow_config(&mut self.desired, &self.tier, Instant::now());
         self.tier.catch_up(&mut self.pools, PATIENCE);
+        self.pools.follow_config(&mut self.desired, &self.tier, Instant::now());
+        self.tier.catch_up(&mut self.pools, ROAD_PATIENCE);
         if let Err(error) = self.settle() {
             self.desired = previous;
             return Err(self.roll_back(checkpoint, error));

@@ -33,9 +33,10 @@ use crate::{
     store::Store,
 };
 
-/// How long to wait for the roads. A live neighbour answers within a millisecond.
-const PATIENCE_AT_START: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_millis(250);
+/// How long to wait for the host's answer, where the outcome depends on it.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long to wait for the roads to new backends, some of which may be dead.
+const ROAD_PATIENCE: Duration = Duration::from_millis(250);
 
 pub struct Daemon<T> {
     /// What SIGHUP reloads; `None` when flags gave the config.
@@ -75,7 +76,7 @@ impl<T: Tier> Daemon<T> {
             pools.recall(memory.pools, now);
         }
         // Swapping the program in before the roads are known would lose packets.
-        tier.catch_up(&mut pools, PATIENCE_AT_START);
+        tier.catch_up(&mut pools, PATIENCE);
         pools.follow_reach(&mut desired, &tier, now);
         tier.survey(&mut pools);
         pools.advance(Instant::now());
