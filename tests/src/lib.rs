@@ -6,6 +6,7 @@
 mod host;
 pub mod http;
 mod lab;
+mod planner;
 mod process;
 mod product;
 mod servers;
@@ -16,6 +17,7 @@ mod wiring;
 pub use host::{Host, Output};
 pub use lab::Lab;
 pub use nix::sys::signal::Signal;
+pub use planner::{LOOPBACK, Planner};
 pub use process::Process;
 pub use product::{Status, lodestone_binary};
 pub use servers::{Nginx, UdpEcho};

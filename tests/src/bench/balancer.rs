@@ -1,21 +1,21 @@
 //! Lodestone, set up by the daemon's own steps: config, pools, plan, data plane.
 
 use std::{
-    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
-    ops::RangeInclusive,
-    sync::Arc,
     time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
 use lb_common::reason::{Reason, Verdict};
-use lb_tests::Family::{V4, V6};
+use lb_tests::{
+    Family::{V4, V6},
+    LOOPBACK, Planner,
+};
 use lodestone::{
-    config::{self, Affinity, BackendAddress, Config, Endpoint},
+    config::{Affinity, Endpoint},
     dataplane::{self, Dataplane},
-    plan::{BackendPlan, Device, Holdings, Host, Interface, NextHop, Plan, PoolPlan, Road},
-    pool::{self, Member, Pool},
+    plan::{Holdings, NextHop, Road},
+    pool::Member,
 };
 use tempfile::TempDir;
 
@@ -29,8 +29,7 @@ use crate::{
 /// A loaded program that is attached to nothing.
 pub struct Balancer {
     setup: Setup,
-    config: Config,
-    pools: BTreeMap<String, Pool>,
+    planner: Planner,
     dataplane: Dataplane,
     _pins: TempDir,
 }
@@ -69,19 +68,19 @@ impl Balancer {
     }
 
     pub fn tracks_flows(&self) -> bool {
-        self.config.services.values().all(|service| service.flow_table)
+        self.planner.config.services.values().all(|service| service.flow_table)
     }
 
     /// The flow table's size over the flows that it is made for.
     pub fn bytes_a_flow(&self) -> Result<f64> {
         let bytes = memory::named_map_bytes(&find_program(self.program_id()?)?, "FLOWS")?;
-        Ok(bytes as f64 / f64::from(self.config.node.max_flows))
+        Ok(bytes as f64 / f64::from(self.planner.config.node.max_flows))
     }
 
     /// Gives every slot of the IPv4 pool a new owner. The old backends keep their flows.
     pub fn replace_backends(&mut self) -> Result<()> {
         let endpoint = |number| Endpoint { ip: [10, 3, 0, number].into(), port: None };
-        let pool = self.pools.get_mut("v4").context("the IPv4 pool")?;
+        let pool = self.planner.pools.get_mut("v4").context("the IPv4 pool")?;
         let template = pool.backends()[0].member().clone();
         let members = (1..=BACKENDS).map(|n| Member { endpoint: endpoint(n), ..template.clone() });
         pool.set_members(members, Instant::now())?;
@@ -96,7 +95,7 @@ impl Balancer {
             self.dataplane.settle(&census);
             recorded = census.total();
         }
-        let by_source = self.config.services["v4"].affinity != Affinity::Flow;
+        let by_source = self.planner.config.services["v4"].affinity != Affinity::Flow;
         if traffic.is_established() && self.tracks_flows() && !by_source {
             let opened = u64::from(traffic.flows);
             ensure!(
@@ -123,51 +122,26 @@ impl Balancer {
     }
 
     fn load(setup: Setup, sections: &str) -> Result<Self> {
-        let config =
-            config::parse("the benchmark", &format!("[node]\ninterfaces = ['lo']\n{sections}"))?;
-        let now = Instant::now();
-        let mut pools = BTreeMap::new();
-        for (name, section) in &config.pools {
-            let by_source = config.services["v4"].affinity != Affinity::Flow;
-            let mut pool = Pool::new(pool::Settings::new(section, Vec::new(), by_source), now);
-            let members = section.backends.iter().filter_map(|backend| match backend.address {
-                BackendAddress::Ip(endpoint) => {
-                    Some(Member { endpoint, weight: backend.weight, backup: false, quic_id: None })
-                }
-                BackendAddress::Name { .. } => None,
-            });
-            pool.set_members(members, now)?;
-            pools.insert(name.clone(), pool);
-        }
+        let mut planner = Planner::new([false, true].map(own_address));
+        planner.configure(sections)?;
         // The default prefix holds a dot, which a BPF file system refuses.
         let pins = TempDir::with_prefix_in("bench", "/sys/fs/bpf")?;
         let dataplane = Dataplane::open(dataplane::Settings {
             pin_dir: pins.path().into(),
-            node: config.node.clone(),
+            node: planner.config.node.clone(),
             log_packets: false,
         })?;
-        let mut balancer = Self { setup, config, pools, dataplane, _pins: pins };
+        let mut balancer = Self { setup, planner, dataplane, _pins: pins };
         balancer.apply()?;
         Ok(balancer)
     }
 
     fn apply(&mut self) -> Result<()> {
-        let pools = self.pools.iter_mut().map(|(name, pool)| {
-            pool.advance(Instant::now());
-            (name.clone(), Arc::new(pool_plan(pool)))
-        });
-        self.dataplane.apply(&Plan {
-            host: Arc::new(host()),
-            services: Arc::new(self.config.services.clone()),
-            pools: pools.collect(),
-        })
+        self.dataplane.apply(self.planner.plan(|ip| Some(road(ip)), |_| Holdings::Unreported))
     }
 }
 
-/// The kernel's test run presents every packet as arriving on the loopback interface.
-const LOOPBACK: u32 = 1;
 const MTU: u32 = 1500;
-const NAT_PORTS: RangeInclusive<u16> = 10_000..=32_767;
 const SWEEPS: usize = 2;
 
 fn service(
@@ -190,32 +164,6 @@ fn pool(setup: Setup, name: &str, target: Target, vip: u8) -> String {
 
 fn own_address(ipv6: bool) -> IpAddr {
     if ipv6 { [0xfd00, 0, 0, 0, 0, 0, 0, 1].into() } else { [10, 0, 0, 1].into() }
-}
-
-fn host() -> Host {
-    let device = Device { name: "lo".into(), index: LOOPBACK };
-    let interface =
-        Interface { name: "lo".into(), device, receivers: vec![LOOPBACK], vlan: None, mtu: MTU };
-    Host {
-        interfaces: vec![interface],
-        addresses: [false, true].map(own_address).into(),
-        nat_ports: NAT_PORTS.collect(),
-        nat_range: Some(NAT_PORTS),
-        ..Host::default()
-    }
-}
-
-fn pool_plan(pool: &Pool) -> PoolPlan {
-    let backends = pool.backends().iter().map(|backend| BackendPlan {
-        endpoint: backend.endpoint(),
-        road: Some(road(backend.endpoint().ip)),
-        takes_new: backend.takes_new(),
-        keeps_tcp: backend.keeps_tcp(),
-        keeps_udp: backend.keeps_udp(),
-        holdings: Holdings::Unreported,
-        quic_id: None,
-    });
-    PoolPlan { backends: backends.collect(), schedule: pool.schedule().clone() }
 }
 
 fn road(backend: IpAddr) -> Road {
