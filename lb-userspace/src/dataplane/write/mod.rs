@@ -20,7 +20,10 @@ pub use table::Settling;
 
 use self::{arena::Arena, listens::Listens, pool::WrittenPool};
 use super::{Census, counters, generation::Maps, numbering::Numbering};
-use crate::{plan::Plan, pool::Tables};
+use crate::{
+    plan::{Plan, PoolPlan},
+    pool::Tables,
+};
 
 /// The plan needs a generation with bigger maps.
 #[derive(Debug, thiserror::Error)]
@@ -60,6 +63,7 @@ impl Writer {
 
     pub fn write(&mut self, plan: &Plan, numbering: &mut Numbering) -> Result<()> {
         let pen = &mut Pen { maps: &self.maps, arena: &mut self.arena, numbering };
+        let mut emptied = Vec::new();
         for (name, wanted) in &plan.pools {
             if !self.pools.contains_key(name.as_str()) {
                 let name: Arc<str> = name.as_str().into();
@@ -74,13 +78,20 @@ impl Writer {
             if pool.is_written(wanted) {
                 continue;
             }
-            let shape = pool.shape();
-            let result = pool.write(wanted, &mut self.tables, pen);
-            self.listens.note_pool_change(shape, pool.shape());
-            result?;
+            if wanted.schedule.is_empty() && pool.table.is_some() {
+                emptied.push((name.as_str(), wanted));
+            } else {
+                write_pool(pool, wanted, &mut self.tables, &mut self.listens, pen)?;
+            }
         }
         if self.pools.len() > plan.pools.len() {
             self.listens.mark_stale();
+        }
+        self.listens.write(plan, &self.pools, pen)?;
+        // Only now, because their services may have been on the way to other pools.
+        for (name, wanted) in emptied {
+            let pool = self.pools.get_mut(name).expect("inserted above");
+            write_pool(pool, wanted, &mut self.tables, &mut self.listens, pen)?;
         }
         self.listens.write(plan, &self.pools, pen)?;
         for (_, pool) in self.pools.extract_if(.., |name, _| !plan.pools.contains_key(&**name)) {
@@ -131,4 +142,17 @@ impl Writer {
 pub fn cells_needed(plan: &Plan) -> usize {
     plan.pools.values().map(|pool| pool::cells_needed(pool)).sum::<usize>()
         + listens::cells_needed(plan)
+}
+
+fn write_pool(
+    pool: &mut WrittenPool,
+    wanted: &Arc<PoolPlan>,
+    tables: &mut Tables,
+    listens: &mut Listens,
+    pen: &mut Pen,
+) -> Result<()> {
+    let shape = pool.shape();
+    let result = pool.write(wanted, tables, pen);
+    listens.note_pool_change(shape, pool.shape());
+    result
 }

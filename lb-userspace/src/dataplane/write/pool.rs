@@ -89,13 +89,13 @@ impl WrittenPool {
 
     /// No listen may lead here any more.
     pub fn remove(self, pen: &mut Pen) {
-        let maps::Pool { table, turns, quic, senders, holders, unreported, .. } =
+        // `table` stays: a packet under way may have found this pool in a split.
+        let maps::Pool { turns, quic, senders, holders, unreported, .. } =
             &pen.maps.control().pools[usize::from(self.number)];
         for list in [turns, quic, senders, holders, unreported] {
             pen.arena.give_up(list.get());
             list.set(Span::default());
         }
-        table.set(Span::default());
         if let Some(table) = self.table {
             table.remove(pen.arena);
         }
