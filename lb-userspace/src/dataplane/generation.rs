@@ -81,8 +81,10 @@ impl Capacity {
             backends: room(numbering.backends.end().into(), backends, BACKEND_CAPACITY),
             services: room(numbering.services.end().into(), plan.services.len(), SERVICE_CAPACITY),
             flow_buckets: buckets_for(node.max_flows),
-            // A flow tries only some places, so the table must not fill up.
-            sessions: uses_nat(plan).then(|| node.max_nat_flows + node.max_nat_flows / 3 + 1),
+            // A flow tries only some places, so the table must not fill up. Each size is a
+            // multiple of all smaller ones, so that no two sessions collide when it grows.
+            sessions: uses_nat(plan)
+                .then(|| node.max_nat_flows.div_ceil(2).next_power_of_two() * 3),
         }
     }
 }
