@@ -73,24 +73,30 @@ pub(super) fn reset(maps: &Maps, counter: usize) {
     copies(maps, counter).flat_map(fields).for_each(|field| field.set(0));
 }
 
+/// The numbers whose totals still mean something; a free one may get a new owner.
+pub(super) struct InUse {
+    backends: Vec<u16>,
+    services: Vec<u16>,
+}
+
+impl InUse {
+    pub fn of(numbering: &Numbering) -> Self {
+        Self {
+            backends: numbering.backends.iter().map(|(_, number)| number).collect(),
+            services: numbering.services.iter().map(|(_, number)| number).collect(),
+        }
+    }
+}
+
 /// Adds a former generation's totals to the replay CPU's, before any replay runs there.
-pub(super) fn carry_over(former: &Maps, maps: &Maps) {
+pub(super) fn carry_over(former: &Maps, maps: &Maps, in_use: &InUse) {
     let replay_cpu = maps.constants.replay_cpu as usize;
     for &reason in Reason::ALL {
         maps.cpus[replay_cpu].reasons[reason as usize].add(packets(former, reason));
     }
-    let capacities = |maps: &Maps| {
-        let constants = maps.constants;
-        [
-            constants.first_service_counter,
-            constants.counters_per_cpu - constants.first_service_counter,
-        ]
-    };
-    let ([backends, services], [new_backends, new_services]) =
-        (capacities(former), capacities(maps));
-    let backends = (0..backends.min(new_backends) as usize).map(|number| (number, number));
-    let services = (0..services.min(new_services) as u16)
-        .map(|number| (service_counter(former, number), service_counter(maps, number)));
+    let backends = in_use.backends.iter().map(|&number| (number.into(), number.into()));
+    let services = (in_use.services.iter())
+        .map(|&number| (service_counter(former, number), service_counter(maps, number)));
     for (from, to) in backends.chain(services) {
         let target = copies(maps, to).last().expect("the replay CPU has one");
         for source in copies(former, from) {

@@ -167,6 +167,7 @@ impl Dataplane {
         if self.live.is_none() {
             numbering.adopt(&generation.maps);
         }
+        let in_use = counters::InUse::of(&numbering);
         let mut writer = Writer::new(generation.maps.clone());
         writer.write(plan, &mut numbering)?;
         numbering.retire_unclaimed(&generation.maps);
@@ -181,7 +182,7 @@ impl Dataplane {
             self.pinned.finish_migration(&generation.maps, now)?;
         }
         if let Some(former) = &self.live {
-            counters::carry_over(&former.generation.maps, &generation.maps);
+            counters::carry_over(&former.generation.maps, &generation.maps, &in_use);
         }
         self.replay.switch_to(runner);
         self.live = Some(Live { generation, writer, plan: plan.clone() });
