@@ -96,8 +96,9 @@ fn is_sender_in(job: Job, pool: u16) -> bool {
     let first = maps::first_pair_from(pairs, short_hash(&packet.translated.source).into());
     for step in 0..COLLISIONS {
         let Some((_, backend)) = maps::pair(pairs, first + step) else { break };
-        let address = &maps::road(job.control, backend).destination;
-        if general::is_same(address, &packet.translated.source) {
+        let (road, outer) = (maps::road(job.control, backend), &packet.translated);
+        if u16::from(road.ipv6) == outer.ipv6 && general::is_same(&road.destination, &outer.source)
+        {
             packet.sender = backend;
             return true;
         }
