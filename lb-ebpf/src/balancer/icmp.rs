@@ -32,7 +32,9 @@ pub fn answer_echo(ctx: *mut xdp_md, job: Job) -> Reason {
     let reply = icmp::echo_reply(ip.is_ipv6());
     echo.set(0, reply);
     let change = checksum::change(ip.control.into(), reply.into());
-    echo.set(2, checksum::updated(echo.get(2), change.into()));
+    // Of the two forms of zero, only 0xffff is right for a reply that holds nothing but zeros.
+    let sum = checksum::updated(echo.get(2), change.into());
+    echo.set(2, if sum == 0 { u16::MAX } else { sum });
     reflect(ctx, job)
 }
 
