@@ -1,8 +1,8 @@
 //! `cargo xtask test`.
 
-use std::env::consts::ARCH;
+use std::env::{self, consts::ARCH};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::shell::{cargo, cargo_as_root, run, say};
 
@@ -18,10 +18,16 @@ pub fn lint() -> Result<()> {
     run(&mut cargo("check --locked --workspace"))?;
 
     say("Linting for eBPF");
+    // The folder and flags of lb-userspace/build.rs, so that `core` is built only once.
+    let arch = format!("--cfg=bpf_target_arch=\"{ARCH}\"");
+    let flags = [&arch, "-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"];
+    let folder = env::current_exe()?.ancestors().nth(2).context("no target folder")?.join("bpf");
     run(cargo("clippy --locked --package lb-ebpf --lib --bins -Zbuild-std=core")
-        .args(["--target=bpfel-unknown-none", "--profile=ebpf", "--", "-D", "warnings"])
+        .args(["--target=bpfel-unknown-none", "--profile=ebpf", "--target-dir"])
+        .arg(folder)
+        .args(["--", "-D", "warnings"])
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", format!("--cfg=bpf_target_arch=\"{ARCH}\"")))
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
 }
 
 pub fn run_tests(filter: Option<&str>) -> Result<()> {
