@@ -22,6 +22,7 @@ pub fn backend(ctx: *mut aya_ebpf::bindings::xdp_md, job: Job) -> Option<Reason>
     }
     find_owner(job);
     if packet.listen.quic_id_length != 0 && schedule::by_quic_id(ctx, job) {
+        note_quic_flow(job);
         return None;
     }
     if packet.listen.has(Listen::FLOW_TABLE) && !follow_entry(job) {
@@ -129,6 +130,24 @@ fn start_flow(job: Job) {
     };
     if job.may_write() && packet.backend != 0 && !flow_table::record(job, state) {
         (packet.backend, packet.choice) = (packet.owner, choice::SLOT);
+    }
+}
+
+/// Lets a drain see a flow that goes by its QUIC ID. An entry for another backend stays,
+/// because a second connection of the same socket may be in its handshake there.
+#[inline(never)]
+fn note_quic_flow(job: Job) {
+    let packet = job.packet();
+    if !packet.listen.has(Listen::FLOW_TABLE) || !job.may_write() {
+        return;
+    }
+    packet.entry = flow_table::find(job, &packet.flow, packet.hash);
+    if packet.entry == 0 {
+        if maps::spend(job.cpu, Spending::Adopt, packet.jiffy) {
+            flow_table::record(job, state::UDP_OPENING);
+        }
+    } else if FlowEntry(packet.entry).backend() == packet.backend {
+        flow_table::refresh(job, false);
     }
 }
 

@@ -182,6 +182,10 @@ fn affinity_lapses_but_open_connections_stay() {
     rig.assert_kept("open", &flows);
 }
 
+/// First bytes of QUIC's two header forms.
+const SHORT: u8 = 0x41;
+const LONG: u8 = 0xc1;
+
 /// The first byte, then a connection ID of QUIC-LB's first octet, a server ID and a nonce.
 fn quic(family: Family, flow: u16, first: u8, config_bits: u8, server: &[u8]) -> Packet {
     let payload = [&[first, config_bits << 5 | 11], server, &[0x5a; 24]].concat();
@@ -190,8 +194,6 @@ fn quic(family: Family, flow: u16, first: u8, config_bits: u8, server: &[u8]) ->
 
 #[test]
 fn a_quic_server_id_outweighs_the_clients_address() {
-    const SHORT: u8 = 0x41;
-    const LONG: u8 = 0xc1;
     let mut rig = Rig::new("");
     for (length, first_flow) in [(1, 0), (2, 100), (8, 200)] {
         let id = |number: u8| [vec![0xab; length - 1], vec![number]].concat();
@@ -225,4 +227,16 @@ fn a_quic_server_id_outweighs_the_clients_address() {
         assert_ne!(rig.backend_of(&to_first), 1);
         rig.planner.pools.clear();
     }
+}
+
+#[test]
+fn a_drain_sees_a_connection_that_goes_by_its_quic_id() {
+    let backends = [1, 2].map(|it| format!("{{ address = '10.0.2.{it}', quic_id = '0{it}' }}"));
+    let mut rig =
+        Rig::new(&(service(443, "web", "affinity = 'quic'") + &pool_of("web", backends, "")));
+    rig.drain("web", 1);
+    let moved: Vec<_> = (0..10).map(|flow| (quic(V6, flow, SHORT, 0, &[1]), 1)).collect();
+    rig.assert_kept("from a new address", &moved);
+    rig.assert_kept("again", &moved);
+    assert_eq!(rig.sweep().flows("web", endpoint(1)).udp, 10);
 }
