@@ -111,6 +111,7 @@ impl Xdp {
 
     fn follow_network(&mut self, Update { host, roads }: Update, pools: &mut Pools) {
         if let Some(host) = host {
+            self.roads.follow_host(&host.addresses, pools);
             (self.plan.host, self.plan_is_new) = (host, true);
             let now_can_probe = can_probe(&self.network);
             if std::mem::replace(&mut self.can_probe, now_can_probe) != now_can_probe {

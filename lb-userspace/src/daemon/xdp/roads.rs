@@ -3,10 +3,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     net::IpAddr,
+    sync::Arc,
 };
 
 use crate::{
-    config::{Config, Forward},
+    config::{Announce, Config, Endpoint, Forward, Service},
     daemon::Pools,
     net::NoRoad,
     plan::Road,
@@ -17,8 +18,9 @@ use crate::{
 pub struct Roads {
     destinations: BTreeMap<IpAddr, Destination>,
     by_pool: BTreeMap<String, BTreeSet<IpAddr>>,
-    /// Pools of services with `forward = "l2"`, which cannot cross a router.
-    on_link_only: BTreeSet<String>,
+    /// The services that use each pool.
+    users: BTreeMap<String, Vec<Arc<Service>>>,
+    host_addresses: BTreeSet<IpAddr>,
 }
 
 #[derive(Default)]
@@ -38,8 +40,19 @@ impl Roads {
     }
 
     pub fn configure(&mut self, config: &Config) {
-        let services = config.services.values().filter(|service| service.forward == Forward::L2);
-        self.on_link_only = services.flat_map(|service| service.pools.keys().cloned()).collect();
+        self.users.clear();
+        for service in config.services.values().cloned().map(Arc::new) {
+            for pool in service.pools.keys() {
+                self.users.entry(pool.clone()).or_default().push(service.clone());
+            }
+        }
+    }
+
+    pub fn follow_host(&mut self, addresses: &BTreeSet<IpAddr>, pools: &mut Pools) {
+        self.host_addresses.clone_from(addresses);
+        let local =
+            self.destinations.values().filter(|it| matches!(it.road, Some(Ok(Road::Local))));
+        local.flat_map(|destination| &destination.pools).for_each(|name| self.tell(name, pools));
     }
 
     /// Follows the pools' backends. Gives all their addresses if those have changed.
@@ -93,16 +106,23 @@ impl Roads {
     }
 
     fn tell(&self, name: &str, pools: &mut Pools) {
-        let on_link_only = self.on_link_only.contains(name);
+        let users = self.users.get(name).map(Vec::as_slice).unwrap_or_default();
+        let on_link_only = users.iter().any(|service| service.forward == Forward::L2);
         pools.feed(name, |pool| {
-            let judge = |backend: &Backend| (backend.endpoint(), self.judge(backend, on_link_only));
+            let judge =
+                |backend: &Backend| (backend.endpoint(), self.judge(backend, users, on_link_only));
             for (endpoint, road) in pool.backends().iter().map(judge).collect::<Vec<_>>() {
                 pool.set_road(endpoint, road);
             }
         });
     }
 
-    fn judge(&self, backend: &Backend, on_link_only: bool) -> Result<(), String> {
+    fn judge(
+        &self,
+        backend: &Backend,
+        users: &[Arc<Service>],
+        on_link_only: bool,
+    ) -> Result<(), String> {
         let ip = backend.endpoint().ip;
         match self.known(ip) {
             // It takes nothing before its first check, and is `unknown` rather than `down`.
@@ -113,7 +133,32 @@ impl Roads {
                 Err("it is behind a router, which forward = \"l2\" cannot cross; use a tunnel"
                     .into())
             }
+            Some(Ok(Road::Local)) => {
+                users.iter().try_for_each(|service| self.judge_local(backend.endpoint(), service))
+            }
             Some(Ok(_)) => Ok(()),
         }
+    }
+
+    /// This host gets its packets as they came, which no probe of its own can imitate.
+    fn judge_local(&self, backend: Endpoint, service: &Service) -> Result<(), String> {
+        for listen in &service.listen {
+            let vip = listen.address;
+            if backend.port.is_some_and(|port| [listen.first_port, listen.last_port] != [port; 2]) {
+                return Err(format!(
+                    "it is this host, for which NAT cannot map the port of {listen}; \
+                     serve that port, and give this backend none"
+                ));
+            }
+            // An announced address comes only once the service is ready.
+            if service.announce != Announce::Address && !self.host_addresses.contains(&vip) {
+                let fix = match service.forward {
+                    Forward::Nat => "add that address to lo",
+                    _ => "run `lodestone agent` here",
+                };
+                return Err(format!("it is this host, which does not hold {vip}; {fix}"));
+            }
+        }
+        Ok(())
     }
 }
