@@ -1,6 +1,7 @@
 //! One machine of a lab, and ways to run things on it.
 
 use std::{
+    cell::Cell,
     env,
     fs::{self, File},
     io,
@@ -62,8 +63,14 @@ impl Host {
             unshare(CloneFlags::CLONE_FS).expect("a thread can have its own root");
             setns(&self.0.mounts, CloneFlags::CLONE_NEWNS).expect("the host's mounts");
             setns(&self.0.network, CloneFlags::CLONE_NEWNET).expect("the host's network");
+            INSIDE.set(Arc::as_ptr(&self.0));
             work()
         })
+    }
+
+    /// Opens a socket inside this host. Within [`Self::run`] that takes no further thread.
+    pub fn open<T: Send>(&self, socket: impl FnOnce() -> T + Send) -> T {
+        if INSIDE.get() == Arc::as_ptr(&self.0) { socket() } else { self.run(socket) }
     }
 
     /// Runs a future inside this host, on a runtime that ends with it.
@@ -125,7 +132,7 @@ impl Host {
 
     /// Connects, with the lab's deadline on that and on every read and write.
     pub fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
-        let stream = self.run(|| TcpStream::connect_timeout(&address, DEADLINE))?;
+        let stream = self.open(|| TcpStream::connect_timeout(&address, DEADLINE))?;
         stream.set_read_timeout(Some(DEADLINE))?;
         stream.set_write_timeout(Some(DEADLINE))?;
         stream.set_nodelay(true)?;
@@ -138,7 +145,7 @@ impl Host {
 
     /// Binds a UDP socket, with the lab's deadline on every read.
     pub fn udp(&self, address: SocketAddr) -> UdpSocket {
-        let socket = self.run(|| UdpSocket::bind(address)).expect("a free UDP address");
+        let socket = self.open(|| UdpSocket::bind(address)).expect("a free UDP address");
         socket.set_read_timeout(Some(DEADLINE)).expect("a timeout");
         socket
     }
@@ -208,6 +215,11 @@ impl Output {
     pub fn succeeded(&self) -> bool {
         self.code == Some(0)
     }
+}
+
+thread_local! {
+    /// The host that this thread has entered.
+    static INSIDE: Cell<*const Namespaces> = const { Cell::new(std::ptr::null()) };
 }
 
 struct Namespaces {

@@ -30,11 +30,13 @@ pub fn get(from: &Host, server: SocketAddr) -> io::Result<Reply> {
 #[track_caller]
 pub fn spread(from: &Host, server: SocketAddr, requests: usize) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
-    for request in 1..=requests {
-        match get(from, server) {
-            Ok(reply) => *counts.entry(reply.backend).or_default() += 1,
-            Err(error) => panic!("request {request} to {server} failed: {error}"),
+    let replies =
+        from.run(|| (0..requests).map(|_| get(from, server)).collect::<io::Result<Vec<_>>>());
+    match replies {
+        Ok(replies) => {
+            replies.into_iter().for_each(|it| *counts.entry(it.backend).or_default() += 1)
         }
+        Err(error) => panic!("a request to {server} failed: {error}"),
     }
     counts
 }

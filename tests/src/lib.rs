@@ -9,6 +9,7 @@ mod lab;
 mod planner;
 mod process;
 mod product;
+pub mod raw;
 mod servers;
 mod site;
 mod wait;
