@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    io::Read,
     net::{IpAddr, Ipv6Addr, SocketAddr},
     time::Instant,
 };
@@ -154,6 +155,22 @@ fn a_balancer_tells_no_agent_from_a_silent_one_and_recovers() {
         while next(&mut news).await != (serving, Heard::NoAgent) {}
         let _agent = rig::start(&site.backends[0], &config);
         fresh_report(&mut news).await;
+    });
+}
+
+#[test]
+fn a_connection_that_never_answers_is_closed() {
+    let site = Site::builder().backends(1).build();
+    let address = site.backends[0].ip.port(Family::V4, 6080);
+    let mute = site.backends[0].listen(address);
+    site.balancer().block_on(async || {
+        let (mut agents, mut news) = Agents::new();
+        agents.subscribe(address.ip(), Subscription::default());
+        assert!(matches!(next(&mut news).await, (_, Heard::Silent(_))));
+        let (mut first, _) = mute.accept().unwrap();
+        first.set_read_timeout(Some(DEADLINE)).unwrap();
+        let ended = tokio::task::spawn_blocking(move || first.read_to_end(&mut Vec::new()));
+        assert!(ended.await.unwrap().unwrap() > 0);
     });
 }
 

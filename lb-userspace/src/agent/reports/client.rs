@@ -9,8 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hyper::{Uri, client::conn::http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper::{Uri, client::conn::http2, rt::Executor};
+use hyper_util::rt::TokioIo;
 use lb_common::wire::GUE_PORT;
 use tokio::{
     net::TcpStream,
@@ -127,7 +127,8 @@ impl Follower {
     }
 
     async fn listen(&mut self, stream: TcpStream) -> Result<Infallible> {
-        let opened = timeout(SILENCE, open(stream, self.subscription.clone())).await;
+        let (_until_return, scope) = watch::channel(());
+        let opened = timeout(SILENCE, open(stream, Scope(scope), self.subscription.clone())).await;
         let mut reports = opened.unwrap_or_else(|_| Err(anyhow!("no answer"))).context(
             "the backend took no subscription; is this balancer in its agent's fleet.balancers?",
         )?;
@@ -178,16 +179,32 @@ impl Follower {
     }
 }
 
+/// Ends a connection's tasks when its sender is dropped. The stream of subscriptions has no end,
+/// and would keep an abandoned connection open.
+#[derive(Clone)]
+struct Scope(watch::Receiver<()>);
+
+impl<F: Future + Send + 'static> Executor<F> for Scope {
+    fn execute(&self, task: F) {
+        let mut scope = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = task => {}
+                _ = scope.changed() => {}
+            }
+        });
+    }
+}
+
 /// Speaks HTTP/2 directly: a tonic channel would add a queue and a task, and hide why it failed.
 async fn open(
     stream: TcpStream,
+    scope: Scope,
     subscription: watch::Receiver<(u64, Subscription)>,
 ) -> Result<tonic::Streaming<proto::Report>> {
     stream.set_nodelay(true)?;
-    let (mut sender, connection) =
-        http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
-    // It ends with its only stream.
-    tokio::spawn(connection);
+    let (mut sender, connection) = http2::handshake(scope.clone(), TokioIo::new(stream)).await?;
+    scope.execute(connection);
     let transport = tower::service_fn(move |request| sender.send_request(request));
     let mut client = AgentClient::with_origin(transport, Uri::from_static("http://agent"))
         .max_decoding_message_size(LARGEST_REPORT);

@@ -4,6 +4,7 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     ops::RangeInclusive,
+    os::fd::{AsRawFd, RawFd},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -34,6 +35,9 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 /// Finds a balancer that vanished.
 const KEEPALIVE: Duration = Duration::from_secs(20);
 const MAX_POOLS: usize = 4096;
+/// The kernel gives the lowest free descriptor, so this bounds the connections, and leaves some
+/// of the usual 1,024 for repairing the host.
+const MAX_DESCRIPTOR: RawFd = 900;
 
 /// Serves until it is dropped.
 pub struct Server {
@@ -155,7 +159,13 @@ impl Reporter {
                 continue;
             };
             let peer = peer.ip();
-            if self.policy.borrow().admits(peer) {
+            if stream.as_raw_fd() > MAX_DESCRIPTOR {
+                if throttle.allows(peer, Instant::now()) {
+                    warn!(
+                        "refused to report to {peer}: about {MAX_DESCRIPTOR} balancers are connected"
+                    );
+                }
+            } else if self.policy.borrow().admits(peer) {
                 let _ = stream.set_nodelay(true);
                 let _ = admitted.send(Ok(stream)).await;
             } else if throttle.allows(peer, Instant::now()) {
