@@ -23,6 +23,9 @@ pub mod pool;
 
 pub mod probe_road;
 
+#[cfg(feature = "proxy")]
+pub mod proxy;
+
 pub mod slow_path;
 
 pub mod store;
@@ -30,6 +33,8 @@ pub mod store;
 mod sys;
 
 mod task;
+
+mod tls;
 /// The eBPF object with which `cargo xtask bench` drives a program. The binary leaves it out.
 #[doc(hidden)]
 pub const BENCHMARK_DRIVER: &[u8] =

@@ -6,7 +6,7 @@ mod socket;
 mod view;
 
 use anyhow::Result;
-pub use socket::{Client, DEFAULT_SOCKET, SocketFile, connect, listen};
+pub use socket::{Client, DEFAULT_SOCKET, SocketFile, connect, connect_by, listen};
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::{self, Server};

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use futures_util::TryFutureExt;
 use hyper_util::rt::TokioIo;
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 use tonic::transport::{Channel, Endpoint};
@@ -31,15 +32,20 @@ pub async fn connect(socket: &Path) -> io::Result<Client> {
     // tonic hides the kind of a failure, which callers need.
     UnixStream::connect(socket).await?;
     let socket = socket.to_owned();
-    let connector = tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-    });
+    Ok(connect_by(move || UnixStream::connect(socket.clone()).map_ok(TokioIo::new)))
+}
+
+/// A client whose connections `dial` makes, when they are needed.
+pub fn connect_by<F, Io>(dial: impl Fn() -> F + Send + 'static) -> Client
+where
+    F: Future<Output = io::Result<Io>> + Send + 'static,
+    Io: hyper::rt::Read + hyper::rt::Write + Send + Unpin + 'static,
+{
     let channel = Endpoint::from_static("http://localhost")
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
-        .connect_with_connector_lazy(connector);
-    Ok(BalancerClient::new(channel).max_decoding_message_size(MAX_MESSAGE))
+        .connect_with_connector_lazy(tower::service_fn(move |_| dial()));
+    BalancerClient::new(channel).max_decoding_message_size(MAX_MESSAGE)
 }
 
 /// Listens for the daemon's user and group alone. Replaces a socket that a dead daemon left.

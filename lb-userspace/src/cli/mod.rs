@@ -8,6 +8,10 @@ mod check;
 mod detach;
 mod explain;
 mod output;
+mod places;
+#[cfg(feature = "proxy")]
+mod proxy;
+mod proxy_status;
 mod ready;
 mod remote;
 mod run;
@@ -20,15 +24,18 @@ use std::{io, path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, error::ErrorKind};
 
+use crate::config::{Keyword, Role};
+
 pub fn main() -> ExitCode {
     let Cli { command, options } = Cli::parse();
+    let command = command.unwrap_or_else(|| Command::Status(Default::default()));
+    let options = options.settle(&command);
     let outcome = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(WORKER_THREADS)
         .enable_all()
         .build()
         .map_err(anyhow::Error::from)
         .and_then(|runtime| {
-            let command = command.unwrap_or_else(|| Command::Status(Default::default()));
             let outcome = runtime.block_on(command.run(&options));
             runtime.shutdown_background();
             outcome
@@ -56,26 +63,36 @@ struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    options: Options,
+    options: GivenOptions,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
-struct Options {
+struct GivenOptions {
     /// Report as JSON
     #[arg(long, global = true)]
     json: bool,
-    /// The daemon's API socket
+    /// balancer or proxy: whose socket and state to use [default: the first that has run here]
+    #[arg(long, global = true, value_name = "TIER", env = "LODESTONE_TIER")]
+    #[arg(value_parser = Role::from_name)]
+    tier: Option<Role>,
+    /// The daemon's API socket [default: /run/lodestone/lodestone.sock, or the tier's]
     #[arg(long, global = true, value_name = "PATH", env = "LODESTONE_SOCKET")]
-    #[arg(default_value = crate::api::DEFAULT_SOCKET)]
-    socket: PathBuf,
-    /// Where changes made through the API are stored
+    socket: Option<PathBuf>,
+    /// Where changes made through the API are stored [default: /var/lib/lodestone, or the tier's]
     #[arg(long, global = true, value_name = "DIR", env = "LODESTONE_STATE_DIR")]
-    #[arg(default_value = "/var/lib/lodestone")]
-    state_dir: PathBuf,
+    state_dir: Option<PathBuf>,
     /// Where maps and links are pinned, so that forwarding outlives the daemon
     #[arg(long, global = true, value_name = "DIR", env = "LODESTONE_PIN_DIR")]
     #[arg(default_value = "/sys/fs/bpf/lodestone")]
+    pin_dir: PathBuf,
+}
+
+struct Options {
+    json: bool,
+    tier: Role,
+    socket: PathBuf,
+    state_dir: PathBuf,
     pin_dir: PathBuf,
 }
 
@@ -85,6 +102,9 @@ enum Command {
     Run(run::Arguments),
     /// Make this host a backend
     Agent(agent::Arguments),
+    /// Run the HTTP tier in the foreground; needs no privilege
+    #[cfg(feature = "proxy")]
+    Proxy(proxy::Arguments),
     /// Stop forwarding, and undo all that `run` or `agent` set up
     Detach,
     /// Show services, backends, health, shares and rates
@@ -108,11 +128,35 @@ enum Command {
     Upgrade,
 }
 
+impl GivenOptions {
+    fn settle(self, command: &Command) -> Options {
+        let tier = match command {
+            Command::Run(_) | Command::Agent(_) | Command::Check(_) => Role::Balancer,
+            #[cfg(feature = "proxy")]
+            Command::Proxy(_) => Role::Proxy,
+            // It undoes what outlives a daemon, so it cannot go by which one runs.
+            Command::Detach => self.tier.unwrap_or_default(),
+            _ if self.socket.is_some() => self.tier.unwrap_or_default(),
+            _ => self.tier.unwrap_or_else(places::first_present),
+        };
+        let usual = places::of(tier);
+        Options {
+            json: self.json,
+            tier,
+            socket: self.socket.unwrap_or(usual.socket),
+            state_dir: self.state_dir.unwrap_or(usual.state_dir),
+            pin_dir: self.pin_dir,
+        }
+    }
+}
+
 impl Command {
     async fn run(self, options: &Options) -> Result<()> {
         match self {
             Self::Run(arguments) => run::run(arguments, options).await,
             Self::Agent(arguments) => agent::run(arguments, options).await,
+            #[cfg(feature = "proxy")]
+            Self::Proxy(arguments) => proxy::run(arguments, options).await,
             Self::Detach => detach::run(options).await,
             Self::Status(arguments) => status::run(arguments, options).await,
             Self::Ready(arguments) => ready::run(arguments, options).await,

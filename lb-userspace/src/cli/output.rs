@@ -51,6 +51,10 @@ pub fn error(error: &anyhow::Error) {
     let _ = writeln!(io::stderr(), "error: {}", text.trim_end());
 }
 
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "note: {text}");
+}
+
 /// Sends the library's log to stderr.
 pub fn start_log() {
     tracing_subscriber::fmt()

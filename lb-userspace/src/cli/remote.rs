@@ -8,6 +8,7 @@ use tonic::{Response, Status};
 use super::Options;
 use crate::{
     api::{self, Client},
+    config::{Keyword, Role},
     dataplane,
 };
 
@@ -24,7 +25,9 @@ pub async fn connect(options: &Options) -> Result<Client> {
     let socket = options.socket.display();
     api::connect(&options.socket).await.map_err(|error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-            let forwarding = dataplane::is_pinned(&options.pin_dir);
+            let is_balancer = options.tier == Role::Balancer;
+            let forwarding = is_balancer && dataplane::is_pinned(&options.pin_dir);
+            let verb = if is_balancer { "run" } else { options.tier.name() };
             let message = if forwarding {
                 format!(
                     "forwarding goes on, but no daemon is watching at {socket}: health is not \
@@ -33,7 +36,7 @@ pub async fn connect(options: &Options) -> Result<Client> {
                 )
             } else {
                 format!(
-                    "no daemon is running at {socket}. Start one with `lodestone run`, or name \
+                    "no daemon is running at {socket}. Start one with `lodestone {verb}`, or name \
                      its socket with --socket"
                 )
             };

@@ -11,6 +11,7 @@ use serde_json::json;
 use super::{
     Options,
     output::{self, count, table},
+    proxy_status,
     remote::{self, NoDaemon},
 };
 use crate::agent;
@@ -66,8 +67,12 @@ fn describe(status: &Status) -> String {
         let headings = ["SERVICE", "LISTEN", "POOL", "FORWARD", ">PACKETS/S", ">BITS/S", "STATE"];
         sections.push(table(&headings, status.services.iter().map(service_row)));
     }
-    sections.extend(status.pools.iter().map(describe_pool));
-    sections.push(describe_packets(&status.packets));
+    let sites = status.proxy.iter().flat_map(|proxy| &proxy.sites);
+    sections.extend(sites.map(proxy_status::describe_site));
+    sections.extend(status.pools.iter().map(|pool| describe_pool(pool, status.proxy.is_some())));
+    if status.proxy.is_none() {
+        sections.push(describe_packets(&status.packets));
+    }
     let drops = status.slow_path_drops.iter().filter(|(_, packets)| **packets > 0);
     let drops: Vec<_> = drops.map(|(reason, packets)| format!("{packets} {reason}")).collect();
     if !drops.is_empty() {
@@ -79,16 +84,21 @@ fn describe(status: &Status) -> String {
 fn heading(status: &Status) -> String {
     let started = UNIX_EPOCH + Duration::from_millis(status.started_unix_ms);
     let uptime = SystemTime::now().duration_since(started).unwrap_or_default().as_secs();
-    let mut lines = vec![format!(
-        "lodestone {} on {} ({} XDP), up {}, {}",
-        status.version,
-        status.interfaces.join(", "),
-        status.xdp_mode,
-        humantime::format_duration(Duration::from_secs(uptime)),
-        count(status.flows, "flow"),
-    )];
+    let (kind, load) = match &status.proxy {
+        Some(proxy) => (
+            format!("proxy with {}", count(proxy.workers.into(), "worker")),
+            count(proxy.connections, "connection"),
+        ),
+        None => (
+            format!("on {} ({} XDP)", status.interfaces.join(", "), status.xdp_mode),
+            count(status.flows, "flow"),
+        ),
+    };
+    let uptime = humantime::format_duration(Duration::from_secs(uptime));
+    let mut lines = vec![format!("lodestone {} {kind}, up {uptime}, {load}", status.version)];
     if status.withdrawn {
-        lines.push("withdrawn: no VIP is announced until `lodestone announce`".into());
+        let effect = status.proxy.as_ref().map_or("no VIP is announced", |_| "`health_path` fails");
+        lines.push(format!("withdrawn: {effect} until `lodestone announce`"));
     }
     lines.extend(status.warnings.iter().map(|warning| format!("warning: {warning}")));
     lines.join("\n")
@@ -99,11 +109,6 @@ fn service_row(service: &ServiceStatus) -> Vec<String> {
     if service.listen.len() > LISTENS_SHOWN {
         listen.push(format!("and {} more", service.listen.len() - LISTENS_SHOWN));
     }
-    let whole: f64 = service.pools.values().map(|&part| f64::from(part)).sum();
-    let pools = service.pools.iter().map(|(pool, &part)| match service.pools.len() {
-        1 => pool.clone(),
-        _ => format!("{pool} {}", percent(f64::from(part) / whole)),
-    });
     let state = match (service.ready, service.announced) {
         (true, true) => format!("ready, announced by {}", service.announce),
         (true, false) => "ready".into(),
@@ -111,18 +116,10 @@ fn service_row(service: &ServiceStatus) -> Vec<String> {
     };
     let [packets, bits] = rates(service.traffic);
     let (name, forward) = (service.name.clone(), service.forward.clone());
-    vec![
-        name,
-        listen.join("\n"),
-        pools.collect::<Vec<_>>().join("\n"),
-        forward,
-        packets,
-        bits,
-        state,
-    ]
+    vec![name, listen.join("\n"), describe_split(&service.pools), forward, packets, bits, state]
 }
 
-fn describe_pool(pool: &PoolStatus) -> String {
+fn describe_pool(pool: &PoolStatus, is_proxy: bool) -> String {
     let members = pool.backends.iter().filter(|backend| !backend.removed);
     let up = members.clone().filter(|backend| backend.state == "up").count();
     let mut lines = vec![match pool.removed {
@@ -135,10 +132,15 @@ fn describe_pool(pool: &PoolStatus) -> String {
         );
     }
     lines.extend(pool.warnings.iter().map(|warning| format!("warning: {warning}")));
+    lines.extend(pool.requests.iter().flat_map(proxy_status::pool_notes));
     if !pool.backends.is_empty() {
+        let traffic = match is_proxy {
+            true => [&[">ACTIVE"][..], &proxy_status::CLASSES, &[">ERRORS"]].concat(),
+            false => vec![">FLOWS", ">PACKETS/S", ">BITS/S"],
+        };
         let headings =
-            ["BACKEND", "STATE", ">WEIGHT", ">SHARE", ">FLOWS", ">PACKETS/S", ">BITS/S", "NOTES"];
-        lines.push(table(&headings, pool.backends.iter().map(backend_row)));
+            [&["BACKEND", "STATE", ">WEIGHT", ">SHARE"][..], &traffic, &["NOTES"]].concat();
+        lines.push(table(&headings, pool.backends.iter().map(|it| backend_row(it, is_proxy))));
     }
     if !pool.removed_by_override.is_empty() {
         lines.push(format!("  [override: removed] {}", pool.removed_by_override.join(", ")));
@@ -146,25 +148,40 @@ fn describe_pool(pool: &PoolStatus) -> String {
     lines.join("\n")
 }
 
-fn backend_row(backend: &BackendStatus) -> Vec<String> {
+fn backend_row(backend: &BackendStatus, is_proxy: bool) -> Vec<String> {
+    let requests = backend.requests.clone().unwrap_or_default();
     let notes = [
         (!backend.overrides.is_empty())
             .then(|| format!("[override: {}]", backend.overrides.join(", "))),
         backend.backup.then(|| "[backup]".into()),
         (!backend.name.is_empty()).then(|| format!("[{}]", backend.name)),
         Some(backend.reason.replace('\n', " ")),
+        (requests.errors > 0).then(|| format!("[last error: {}]", requests.last_error)),
     ];
-    let [packets, bits] = rates(backend.traffic);
-    vec![
+    let mut row = vec![
         backend.address.clone(),
         backend.state.clone(),
         backend.weight.to_string(),
         percent(backend.share),
         backend.flows.to_string(),
-        packets,
-        bits,
-        notes.into_iter().flatten().collect::<Vec<_>>().join(" "),
-    ]
+    ];
+    if is_proxy {
+        row.extend(proxy_status::by_class(&requests.responses));
+        row.push(requests.errors.to_string());
+    } else {
+        row.extend(rates(backend.traffic));
+    }
+    row.push(notes.into_iter().flatten().collect::<Vec<_>>().join(" "));
+    row
+}
+
+pub fn describe_split(pools: &BTreeMap<String, u32>) -> String {
+    let whole: f64 = pools.values().map(|&part| f64::from(part)).sum();
+    let lines = pools.iter().map(|(pool, &part)| match pools.len() {
+        1 => pool.clone(),
+        _ => format!("{pool} {}", percent(f64::from(part) / whole)),
+    });
+    lines.collect::<Vec<_>>().join("\n")
 }
 
 fn describe_packets(reasons: &[ReasonCount]) -> String {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
@@ -27,6 +27,9 @@ pub async fn run(options: &Options) -> Result<()> {
     let new = timeout(PATIENCE, restarted).await.ok().with_context(|| {
         format!("{path} did not answer within a minute. Forwarding goes on; its log says why")
     })?;
+    if let Some(proxy) = new.proxy.as_ref().filter(|proxy| !proxy.failed_upgrade.is_empty()) {
+        bail!("not upgraded, and the proxy runs on: {}", proxy.failed_upgrade);
+    }
     let upgrade = json!({ "path": path, "from": old.version, "to": new.version });
     output::report(options, &upgrade, |_| {
         format!("upgraded from {} to {}, running {path}", old.version, new.version)

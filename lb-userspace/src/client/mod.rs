@@ -25,7 +25,7 @@ use crate::{
     pool::{Picked, Picker, Schedule, Tables},
 };
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
 /// One pool, kept up to date until the last clone is dropped.
 ///
@@ -42,7 +42,7 @@ impl Client {
         let daemon = api::connect(socket)
             .await
             .with_context(|| format!("cannot reach the daemon at {}", socket.display()))?;
-        let mut feed = Feed { daemon, pool: pool.into(), views: None };
+        let mut feed = Feed::new(daemon, pool);
         let mut tables = Tables::default();
         let (pickers, picker) =
             watch::channel(Arc::new(Picker::new(feed.next().await?, &mut tables)));
@@ -74,13 +74,18 @@ impl Client {
     }
 }
 
-struct Feed {
+/// One pool's schedules, as `Watch` gives them.
+pub(crate) struct Feed {
     daemon: api::Client,
     pool: String,
     views: Option<Streaming<PoolView>>,
 }
 
 impl Feed {
+    pub fn new(daemon: api::Client, pool: &str) -> Self {
+        Self { daemon, pool: pool.into(), views: None }
+    }
+
     async fn keep_up(mut self, pickers: &watch::Sender<Arc<Picker>>, mut tables: Tables) {
         let mut in_touch = true;
         loop {
@@ -103,7 +108,7 @@ impl Feed {
     }
 
     /// After a failure, the next call opens a new stream.
-    async fn next(&mut self) -> Result<Schedule> {
+    pub async fn next(&mut self) -> Result<Schedule> {
         let mut views = match self.views.take() {
             Some(views) => views,
             None => self.daemon.watch(WatchRequest { pool: self.pool.clone() }).await?.into_inner(),

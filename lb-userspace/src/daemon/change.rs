@@ -7,7 +7,7 @@ use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
 use super::{Daemon, PATIENCE, ROAD_PATIENCE, Refusal, Tier, pools::Checkpoint, wait};
-use crate::config::{self, Backend, BackendAddress, Change, Edit, Rebased, Source, State};
+use crate::config::{self, Backend, BackendAddress, Change, Edit, Rebased, Role, Source, State};
 
 /// One backend, in one pool or in all that have it.
 #[derive(Clone, Debug)]
@@ -74,6 +74,10 @@ impl<T: Tier> Daemon<T> {
         self.announce();
         self.tier.catch_up(&mut self.pools, PATIENCE);
         Ok(logged(vec![match withdrawn {
+            true if T::ROLE != Role::Balancer => {
+                "withdrawn: not ready; clients are still served".into()
+            }
+            false if T::ROLE != Role::Balancer => "no longer withdrawn".into(),
             true => "withdrawn: not ready, and no VIP is announced; forwarding goes on".into(),
             false => "announcing each VIP while its service is ready".into(),
         }]))

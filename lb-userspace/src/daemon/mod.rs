@@ -23,7 +23,7 @@ pub use change::Selection;
 pub use handle::{Handle, Refusal};
 pub use pools::{Pools, Reach};
 pub use report::Idleness;
-pub use serve::{Exit, Signals, serve};
+pub use serve::{Exit, Signals, serve, serve_resumably};
 pub use tier::Tier;
 use tracing::{info, warn};
 pub use upgrade::{CAN_START, Installed, PREFLIGHT_FLAG};
@@ -92,7 +92,7 @@ impl<T: Tier> Daemon<T> {
         }
         let withdrawn = store.is_withdrawn();
         if withdrawn {
-            warn!("this balancer is withdrawn, until `lodestone announce`");
+            warn!("this {} is withdrawn, until `lodestone announce`", T::ROLE);
         }
         pools.publish(&tier);
         Ok(Self {
@@ -149,6 +149,7 @@ impl<T: Tier> Daemon<T> {
             .map(|(name, _)| name.clone())
             .collect();
         self.tier.announce(serving);
+        self.tier.set_withdrawn(self.withdrawn);
     }
 
     /// Keeps a lasting fault for `status`, and logs it once.

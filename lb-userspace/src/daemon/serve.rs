@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::Result;
 use futures_util::future::OptionFuture;
+use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM};
 use tokio::{
     net::UnixListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -16,7 +17,10 @@ use tokio::{
 use tracing::{error, info};
 
 use super::{Daemon, Handle, Installed, Tier, handle::Request};
-use crate::api;
+use crate::{
+    api,
+    config::{Desired, Role},
+};
 
 /// How often a failed write to the kernel is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -48,15 +52,34 @@ impl Signals {
             hangup: signal(SignalKind::hangup())?,
         })
     }
+
+    /// For the time before and after a daemon. Cancel-safe.
+    pub async fn next(&mut self) -> nix::sys::signal::Signal {
+        tokio::select! {
+            _ = self.interrupt.recv() => SIGINT,
+            _ = self.terminate.recv() => SIGTERM,
+            _ = self.hangup.recv() => SIGHUP,
+        }
+    }
 }
 
 /// Runs a daemon and its API until a signal or a request ends it.
 pub async fn serve<T: Tier>(
-    mut daemon: Daemon<T>,
+    daemon: Daemon<T>,
     listener: UnixListener,
     installed: Installed,
     signals: &mut Signals,
 ) -> Result<Exit> {
+    serve_resumably(daemon, listener, installed, signals).await.map(|(exit, _)| exit)
+}
+
+/// Also returns what was in force, for a process that runs on if its upgrade fails.
+pub async fn serve_resumably<T: Tier>(
+    mut daemon: Daemon<T>,
+    listener: UnixListener,
+    installed: Installed,
+    signals: &mut Signals,
+) -> Result<(Exit, Desired)> {
     let (handle, mut requests) = Handle::new();
     let server = tokio::spawn(api::server(listener, handle, installed).await?);
     let exit = daemon.run(&mut requests, signals).await;
@@ -65,7 +88,7 @@ pub async fn serve<T: Tier>(
     if let Ok(Ok(Err(fault))) = timeout(LAST_REPLIES, server).await {
         error!("the API failed: {fault}");
     }
-    outcome.map(|()| exit)
+    outcome.map(|desired| (exit, desired))
 }
 
 impl<T: Tier> Daemon<T> {
@@ -105,10 +128,12 @@ impl<T: Tier> Daemon<T> {
         }
     }
 
-    async fn finish(self, exit: Exit) -> Result<()> {
+    async fn finish(self, exit: Exit) -> Result<Desired> {
         self.scribe.finish(&self.pools, &self.desired).await;
         drop(self.pools);
         match exit {
+            // Only XDP forwards without a process.
+            Exit::Detach | Exit::Leave if T::ROLE != Role::Balancer => info!("stopping"),
             Exit::Detach => {
                 self.tier.detach()?;
                 info!("withdrawn and detached");
@@ -116,6 +141,6 @@ impl<T: Tier> Daemon<T> {
             Exit::Leave => info!("stopping; forwarding goes on until `lodestone detach`"),
             Exit::Upgrade => info!("upgrading; forwarding goes on"),
         }
-        Ok(())
+        Ok(self.desired)
     }
 }

@@ -11,13 +11,14 @@ use anyhow::Result;
 use super::{Pools, Reach, Refusal};
 use crate::{
     api::proto::{Explanation, Status},
-    config::Config,
+    config::{Config, Role},
     health::Route,
 };
 
 /// Carries out what the pools decide. It lives on the daemon's task, so need not be `Send`.
 #[expect(async_fn_in_trait)]
 pub trait Tier: Reach + 'static {
+    const ROLE: Role = Role::Balancer;
     type Event;
 
     /// How probes reach backends.
@@ -46,6 +47,9 @@ pub trait Tier: Reach + 'static {
 
     /// Draws traffic for these services, and no others.
     fn announce(&mut self, services: BTreeSet<String>);
+
+    /// For a tier that has no VIPs to stop announcing.
+    fn set_withdrawn(&mut self, _withdrawn: bool) {}
 
     /// Must be cancel-safe.
     async fn next_event(&mut self) -> Self::Event;

@@ -59,7 +59,7 @@ impl Installed {
         Self("/proc/self/exe".into()).command().arg0(&self.0).exec()
     }
 
-    fn command(&self) -> Command {
+    pub fn command(&self) -> Command {
         let mut command = Command::new(&self.0);
         command.args(env::args_os().skip(1));
         command

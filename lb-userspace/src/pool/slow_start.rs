@@ -16,7 +16,7 @@ impl Ramp {
     /// All ramps of one `epoch` step at the same instants, so a pool's table is rewritten
     /// no more often for a thousand of them than for one.
     pub fn new(length: Duration, epoch: Instant, now: Instant) -> Option<Self> {
-        let step = length / STEPS.into();
+        let step = length / u32::from(STEPS);
         let into_step = now.duration_since(epoch).as_nanos().checked_rem(step.as_nanos())?;
         Some(Self { start: now - Duration::from_nanos_u128(into_step), step })
     }

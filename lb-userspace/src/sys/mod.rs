@@ -4,6 +4,9 @@
 
 pub mod bpf_link;
 
+#[cfg(feature = "proxy")]
+pub mod descriptors;
+
 pub mod ethtool;
 
 mod interface_request;

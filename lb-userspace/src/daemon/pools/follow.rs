@@ -76,8 +76,11 @@ impl Pools {
         let Some(Driven { pool, origins, .. }) = self.pools.get_mut(name) else { return };
         self.names.resolve(name, desired);
         let members = desired.members(name);
-        pool.set_members(members.iter().map(Member::from), now)
-            .expect("the config's limit on a pool's size is the pool's own");
+        // The tier gives a pool that follows another instance its members.
+        if desired.config().pools.get(name).is_none_or(|pool| pool.follow.is_none()) {
+            pool.set_members(members.iter().map(Member::from), now)
+                .expect("the config's limit on a pool's size is the pool's own");
+        }
         for member in members {
             match member.drain_deadline {
                 Some(deadline) => pool.drain(member.endpoint, instant_of(deadline, now), now),

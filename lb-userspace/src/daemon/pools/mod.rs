@@ -86,6 +86,11 @@ impl Pools {
         self.pools.iter().map(|(name, driven)| (name.as_str(), &driven.pool))
     }
 
+    /// The DNS name that a backend came from.
+    pub fn origin(&self, pool: &str, endpoint: Endpoint) -> Option<&BackendAddress> {
+        self.pools.get(pool)?.origins.get(&endpoint)
+    }
+
     /// The pools that forward otherwise than the tier last applied. Some may be gone.
     pub fn changed(&self) -> impl Iterator<Item = &str> {
         self.marks.changed.iter().map(String::as_str)

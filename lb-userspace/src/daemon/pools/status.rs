@@ -87,6 +87,7 @@ impl Pools {
                 overrides: overrides.unwrap_or_default().iter().map(|&it| it.into()).collect(),
                 flows: backend.flows().tcp + backend.flows().udp,
                 traffic: None,
+                requests: None,
                 name: origins.get(&endpoint).map(ToString::to_string).unwrap_or_default(),
                 removed: backend.is_removed(),
             }
@@ -96,6 +97,7 @@ impl Pools {
             scheduler: pool.settings().scheduler.to_string(),
             fail_open: pool.serving() == Serving::FailOpen,
             removed: recipe.is_none(),
+            requests: None,
             backends: pool.backends().iter().map(describe).collect(),
             warnings: self.names.warnings(name).collect(),
             removed_by_override: (desired.overrides().of(name))

@@ -6,7 +6,7 @@ use std::{
     iter::successors,
 };
 
-use super::tls;
+use crate::tls;
 
 #[derive(Debug)]
 pub enum Failure {
@@ -60,7 +60,7 @@ impl From<io::Error> for Failure {
 
 fn describe(error: &io::Error) -> String {
     if let Some(error) = error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
-        return tls::describe(error);
+        return tls::describe(error, "host");
     }
     match (error.raw_os_error(), error.kind()) {
         (_, ErrorKind::ConnectionRefused) => REFUSED.into(),

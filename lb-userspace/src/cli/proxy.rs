@@ -1,0 +1,160 @@
+//! `lodestone proxy`.
+
+use std::{
+    net::TcpListener,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    signal::Signal,
+};
+use tokio::{net::UnixListener, time::timeout};
+use tracing::{error, info};
+
+use super::{Options, output};
+use crate::{
+    api::{self, SocketFile},
+    config::{Desired, Rebased, Role, Source},
+    daemon::{self, Daemon, Exit, Installed, Signals},
+    proxy::{Predecessor, Proxy, Successor},
+    store::{self, Store},
+};
+
+const RESUME_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The config file. SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// Only check that this binary could take over from the running proxy
+    #[arg(long = &daemon::PREFLIGHT_FLAG[2..], hide = true)]
+    preflight: bool,
+}
+
+struct Started {
+    daemon: Daemon<Proxy>,
+    listener: UnixListener,
+    socket_file: SocketFile,
+}
+
+pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
+    if arguments.preflight {
+        let (source, stored) = (Source::read(&arguments.config)?, store::peek(&options.state_dir)?);
+        let rebased = Desired::start_as(Role::Proxy, source, stored)?;
+        Proxy::preflight(rebased.desired.config(), &options.state_dir)?;
+        return output::print(daemon::CAN_START);
+    }
+    output::start_log();
+    let mut signals = Signals::catch()?;
+    let installed = Installed::find().context("cannot find this program's own path")?;
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+
+    let (mut predecessor, inherited) = Predecessor::find()?.unzip();
+    let outcome = start(&arguments.config, options, inherited);
+    predecessor.iter_mut().for_each(|it| it.tell(outcome.as_ref().map(drop)));
+    let mut started = Some(outcome?);
+    while let Some(Started { daemon, listener, socket_file }) = started.take() {
+        let proxy = daemon.tier().clone();
+        let (exit, desired) =
+            daemon::serve_resumably(daemon, listener, installed.clone(), &mut signals).await?;
+        drop(socket_file);
+        if exit == Exit::Upgrade {
+            match proxy.hand_over(&installed, predecessor.as_ref()) {
+                Ok(successor) => {
+                    drop(predecessor);
+                    return retire(&proxy, &successor, &mut signals).await;
+                }
+                Err(error) => error!("not upgraded, and the proxy runs on: {error:#}"),
+            }
+            started = resume(&proxy, desired, &arguments.config, options, &mut signals).await;
+        }
+        if started.is_none() {
+            stop(&proxy, &mut signals, |_| ()).await;
+        }
+    }
+    Ok(())
+}
+
+/// `inherited` are the listening sockets that an upgrade hands over.
+fn start(file: &Path, options: &Options, inherited: Option<Vec<TcpListener>>) -> Result<Started> {
+    let source = Source::read(file)?;
+    Desired::start_as(Role::Proxy, source.clone(), None)?;
+    let store = Store::open(&options.state_dir)?;
+    let rebased = Desired::start_as(Role::Proxy, source, store.load()?)?;
+    let proxy = Proxy::new(rebased.desired.config(), &options.state_dir, inherited);
+    drive(proxy, rebased, store, file, options)
+}
+
+fn drive(
+    proxy: Proxy,
+    rebased: Rebased,
+    store: Store,
+    file: &Path,
+    options: &Options,
+) -> Result<Started> {
+    let (listener, socket_file) = api::listen(&options.socket)?;
+    let daemon = Daemon::start(Some(file.into()), rebased, store, proxy)?;
+    Ok(Started { daemon, listener, socket_file })
+}
+
+/// Starts the daemon again after a failed upgrade, unless a signal says to stop.
+async fn resume(
+    proxy: &Proxy,
+    desired: Desired,
+    file: &Path,
+    options: &Options,
+    signals: &mut Signals,
+) -> Option<Started> {
+    loop {
+        let rebased = Rebased { desired: desired.clone(), lapsed: Vec::new() };
+        let store = Store::open(&options.state_dir).map_err(anyhow::Error::from);
+        match store.and_then(|store| drive(proxy.clone(), rebased, store, file, options)) {
+            Ok(started) => return Some(started),
+            Err(error) => error!("requests go on, but with no checks and no API: {error:#}"),
+        }
+        if timeout(RESUME_PAUSE, signal_to_stop(signals, |_| ())).await.is_ok() {
+            return None;
+        }
+    }
+}
+
+/// Finishes this process's connections, however long they last, and outlives those that it keeps.
+async fn retire(proxy: &Proxy, successor: &Successor, signals: &mut Signals) -> Result<()> {
+    info!("the new process serves; this one finishes its connections");
+    let pass_on = |signal| successor.pass_on(signal);
+    tokio::select! {
+        () = successor.deserted(), if successor.is_kept() => {}
+        () = proxy.idle(), if !successor.is_kept() => {}
+        () = signal_to_stop(signals, pass_on) => {}
+    }
+    stop(proxy, signals, pass_on).await;
+    loop {
+        tokio::select! {
+            outcome = successor.ended() => return outcome,
+            () = signal_to_stop(signals, pass_on) => {}
+        }
+    }
+}
+
+/// A second signal ends the wait.
+async fn stop(proxy: &Proxy, signals: &mut Signals, pass_on: impl Fn(Signal)) {
+    tokio::select! {
+        () = proxy.stop() => {}
+        () = signal_to_stop(signals, pass_on) => {}
+    }
+}
+
+async fn signal_to_stop(signals: &mut Signals, pass_on: impl Fn(Signal)) {
+    loop {
+        let signal = signals.next().await;
+        pass_on(signal);
+        if signal != Signal::SIGHUP {
+            return;
+        }
+    }
+}

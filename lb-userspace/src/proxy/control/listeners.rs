@@ -1,0 +1,166 @@
+//! The listening sockets: one for each address and worker, among which the kernel spreads clients.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{SocketAddr, TcpListener},
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow};
+use arc_swap::ArcSwap;
+use socket2::{Domain, Socket, Type};
+use tokio::sync::mpsc;
+use tracing::info;
+
+use crate::{
+    config::Config,
+    proxy::{
+        live::{Entrance, Shared, Site},
+        serve::{Door, Worker},
+    },
+};
+
+/// The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// Sockets that no site has yet.
+pub type Bound = BTreeMap<SocketAddr, Vec<Arc<TcpListener>>>;
+
+pub struct Listeners {
+    shared: Arc<Shared>,
+    worker_count: usize,
+    /// Empty until `open`.
+    workers: Vec<mpsc::UnboundedSender<Door>>,
+    inherited: Bound,
+    listening: BTreeMap<SocketAddr, Listening>,
+}
+
+struct Listening {
+    entrance: Arc<Entrance>,
+    sockets: Vec<Arc<TcpListener>>,
+}
+
+impl Listeners {
+    pub fn new(shared: Arc<Shared>, worker_count: usize, sockets: Vec<TcpListener>) -> Self {
+        let mut inherited = Bound::new();
+        for socket in sockets {
+            if let Ok(address) = socket.local_addr() {
+                inherited.entry(address).or_default().push(socket.into());
+            }
+        }
+        Self { shared, worker_count, workers: Vec::new(), inherited, listening: BTreeMap::new() }
+    }
+
+    /// Binds what `config` needs beyond the sockets in use. Nothing listens on the new ones yet,
+    /// so dropping them disturbs no client.
+    pub fn bind(&self, config: &Config) -> Result<Bound> {
+        let mut bound = Bound::new();
+        for (name, site) in &config.sites {
+            for &address in site.listen.iter().filter(|it| !self.listening.contains_key(it)) {
+                let sockets = self.sockets_for(address).map_err(|error| {
+                    anyhow!("http.{name}: cannot listen on {address}: {error}{}", fix(&error))
+                })?;
+                bound.insert(address, sockets);
+            }
+        }
+        Ok(bound)
+    }
+
+    /// Gives each address its site, and closes those that have none.
+    pub fn serve(&mut self, sites: &BTreeMap<String, Arc<Site>>, mut bound: Bound) {
+        let mut before = std::mem::take(&mut self.listening);
+        for site in sites.values() {
+            for address in &site.settings.listen {
+                let listening = before.remove(address).unwrap_or_else(|| {
+                    let (site, closed) = (ArcSwap::new(site.clone()), Default::default());
+                    let sockets = bound.remove(address).expect("`bind` covers every new address");
+                    let listening =
+                        Listening { entrance: Entrance { site, closed }.into(), sockets };
+                    self.attend(*address, &listening);
+                    listening
+                });
+                listening.entrance.site.store(site.clone());
+                self.listening.insert(*address, listening);
+            }
+        }
+        for (address, listening) in before {
+            info!("no longer listening on {address}");
+            listening.entrance.closed.send_replace(true);
+        }
+        self.inherited.clear();
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.workers.is_empty()
+    }
+
+    /// Starts the workers, unless they run.
+    pub fn open(&mut self) -> Result<()> {
+        if !self.is_open() {
+            let workers = (0..self.worker_count).map(|it| Worker::spawn(it, self.shared.clone()));
+            self.workers = workers.collect::<io::Result<_>>().context("cannot start a worker")?;
+            self.listening.iter().for_each(|(address, listening)| self.attend(*address, listening));
+        }
+        Ok(())
+    }
+
+    /// A socket closes once its worker has let go of it too.
+    pub fn close(&mut self) {
+        self.listening.clear();
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.listening.values().flat_map(|it| &it.sockets).map(|socket| socket.as_fd())
+    }
+
+    /// Every inherited socket is kept, even beyond the workers, as clients may be waiting in it.
+    fn sockets_for(&self, address: SocketAddr) -> io::Result<Vec<Arc<TcpListener>>> {
+        let mut sockets = self.inherited.get(&address).cloned().unwrap_or_default();
+        let mut held = self.listening.keys().chain(self.inherited.keys());
+        if !held.any(|held| held.port() == address.port() && held.is_ipv4() == address.is_ipv4()) {
+            // With SO_REUSEPORT, another proxy on this port would silently get half the clients.
+            bind(address, false)?;
+        }
+        while sockets.len() < self.worker_count {
+            sockets.push(bind(address, true)?.into());
+        }
+        Ok(sockets)
+    }
+
+    fn attend(&self, address: SocketAddr, Listening { entrance, sockets }: &Listening) {
+        for (socket, worker) in sockets.iter().zip(self.workers.iter().cycle()) {
+            if let Err(error) = socket2::SockRef::from(socket).listen(BACKLOG) {
+                return tracing::error!("cannot listen on {address}: {error}");
+            }
+            // A worker ends only with the process.
+            let _ = worker.send(Door::new(socket.clone(), entrance.clone(), self.shared.clone()));
+        }
+        if self.is_open() {
+            info!("site {} listens on {address}", entrance.site.load().name);
+        }
+    }
+}
+
+fn bind(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_reuse_port(shares_port)?;
+    // Accepted connections inherit it.
+    socket.set_tcp_nodelay(true)?;
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+fn fix(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::AddrInUse => "; stop what has it (`ss -ltnp` shows that), or choose another",
+        io::ErrorKind::AddrNotAvailable => "; write one of this host's addresses, or 0.0.0.0",
+        io::ErrorKind::PermissionDenied => "; a port below 1024 needs CAP_NET_BIND_SERVICE",
+        _ => "",
+    }
+}

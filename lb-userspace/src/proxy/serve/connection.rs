@@ -1,0 +1,217 @@
+//! A client's connection: TLS, the choice of protocol, and its end.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::Poll,
+    time::Duration,
+};
+
+use hyper::{
+    header::HeaderValue,
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use ring::digest::{SHA256, digest};
+use rustls::{
+    pki_types::CertificateDer,
+    server::{Accepted, Acceptor},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::{sleep, timeout},
+};
+use tokio_rustls::server::StartHandshake;
+
+use super::{client::Client, exchange, tunnel};
+use crate::proxy::{
+    io::{Observed, Stream, ThisWorker},
+    live::{Phase, Rejection, Site},
+};
+
+const STREAMS: u32 = 256;
+const STREAM_WINDOW: u32 = 256 << 10;
+const CONNECTION_WINDOW: u32 = 4 << 20;
+/// At a stop, a busy client's next request comes within this time, and is told not to send more.
+const LAST_CALL: Duration = Duration::from_secs(1);
+/// rustls takes no larger hello, but empty records could pad one for ever.
+const HELLO_BYTES: usize = 128 << 10;
+
+enum Opened {
+    Http {
+        stream: Stream,
+        is_http2: bool,
+    },
+    /// The number of the rule, and what was read to find it.
+    Passthrough(TcpStream, usize, Vec<u8>),
+}
+
+pub async fn serve(client: Rc<Client>, tcp: TcpStream) {
+    let site = client.site();
+    let (limits, counters) = (site.settings.limits, site.counters.clone());
+    let opening = Box::pin(timeout(limits.header_timeout, open(&client, &site, tcp)));
+    let outcome = match opening.await.unwrap_or(Err(Some(Rejection::SlowClient))) {
+        Ok(Opened::Http { stream, is_http2 }) => {
+            drop(site);
+            speak_http(&client, stream, is_http2).await
+        }
+        Ok(Opened::Passthrough(tcp, rule, hello)) => {
+            counters.passed_through.add(1);
+            Box::pin(tunnel::pass_through(&client, &site.passthrough[rule], tcp, hello)).await
+        }
+        Err(fault) => fault,
+    };
+    outcome.into_iter().for_each(|fault| counters.reject(fault));
+}
+
+/// A client that leaves without a word, as a TCP check does, is at no fault.
+async fn open(
+    client: &Client,
+    site: &Site,
+    mut tcp: TcpStream,
+) -> Result<Opened, Option<Rejection>> {
+    let mut start = [0; 3];
+    let length = tcp.peek(&mut start).await.ok().filter(|length| *length > 0).ok_or(None)?;
+    if site.tls.is_none() && site.passthrough.is_empty() {
+        return Ok(Opened::Http { stream: Box::new(tcp), is_http2: &start[..length] == b"PRI" });
+    }
+    let (hello, bytes) = read_hello(&mut tcp).await.map_err(|_| Rejection::TlsHandshake)?;
+    let rule = site.settings.passthrough.iter().position(|rule| {
+        let is_named = |name| rule.hosts.iter().any(|host| host.matches(name));
+        rule.hosts.is_empty() || hello.client_hello().server_name().is_some_and(is_named)
+    });
+    if let Some(rule) = rule {
+        return Ok(Opened::Passthrough(tcp, rule, bytes));
+    }
+    let config = site.tls.clone().ok_or(Rejection::NoRoute)?;
+    let handshake = StartHandshake::from_parts(hello, tcp).into_stream(config);
+    let tls = handshake.await.map_err(|_| Rejection::TlsHandshake)?;
+    let session = tls.get_ref().1;
+    if let Some([certificate, ..]) = session.peer_certificates() {
+        client.identity.get_or_init(|| identity(certificate));
+    }
+    Ok(Opened::Http { is_http2: session.alpn_protocol() == Some(b"h2"), stream: Box::new(tls) })
+}
+
+async fn read_hello(tcp: &mut TcpStream) -> io::Result<(Accepted, Vec<u8>)> {
+    let (mut acceptor, mut bytes, mut given) = (Acceptor::default(), Vec::new(), 0);
+    while bytes.len() < HELLO_BYTES {
+        bytes.reserve(4096);
+        if given == bytes.len() && tcp.read_buf(&mut bytes).await? == 0 {
+            break;
+        }
+        while given < bytes.len() {
+            given += acceptor.read_tls(&mut &bytes[given..])?;
+        }
+        match acceptor.accept() {
+            Ok(None) => {}
+            Ok(Some(hello)) => return Ok((hello, bytes)),
+            Err((_, mut alert)) => {
+                let mut record = Vec::new();
+                alert.write_all(&mut record)?;
+                tcp.write_all(&record).await?;
+                break;
+            }
+        }
+    }
+    Err(io::ErrorKind::InvalidData.into())
+}
+
+/// In the form that Envoy gives `X-Forwarded-Client-Cert`.
+fn identity(certificate: &CertificateDer) -> HeaderValue {
+    const SEPARATORS: &AsciiSet = &CONTROLS.add(b';').add(b',').add(b'=').add(b'"').add(b' ');
+    let mut text = String::from("Hash=");
+    text.extend(digest(&SHA256, certificate).as_ref().iter().map(|byte| format!("{byte:02x}")));
+    if let Ok(parsed) = webpki::EndEntityCert::try_from(certificate) {
+        let uris = parsed.valid_uri_names().map(|name| ("URI", name));
+        for (kind, name) in uris.chain(parsed.valid_dns_names().map(|name| ("DNS", name))) {
+            text += &format!(";{kind}={}", utf8_percent_encode(name, SEPARATORS));
+        }
+    }
+    text.try_into().expect("controls are escaped")
+}
+
+async fn speak_http(client: &Rc<Client>, stream: Stream, is_http2: bool) -> Option<Rejection> {
+    let header_bytes = client.site().settings.limits.header_bytes;
+    let io = TokioIo::new(Observed(stream, client.activity.clone()));
+    let served = client.clone();
+    let service = service_fn(move |request| {
+        let answering = exchange::answer(served.clone(), request);
+        futures_util::FutureExt::map(answering, Ok::<_, Infallible>)
+    });
+    if is_http2 {
+        client.activity.ignore_bytes();
+        let connection = http2::Builder::new(ThisWorker)
+            .max_concurrent_streams(STREAMS)
+            .max_header_list_size(header_bytes as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .serve_connection(io, service);
+        drive(client, Box::pin(connection), http2::Connection::graceful_shutdown, true).await
+    } else {
+        let connection = http1::Builder::new()
+            .header_read_timeout(None)
+            .max_header_size(header_bytes)
+            .serve_connection(io, service)
+            .with_upgrades();
+        drive(client, Box::pin(connection), |it| it.graceful_shutdown(), false).await
+    }
+}
+
+/// HTTP/2 can say goodbye at any time. HTTP/1.1 can do so only in a response: closing an idle
+/// connection would fail a request that is on its way.
+async fn drive<C: Future<Output = hyper::Result<()>>>(
+    client: &Client,
+    mut connection: Pin<Box<C>>,
+    say_goodbye: impl Fn(Pin<&mut C>),
+    is_http2: bool,
+) -> Option<Rejection> {
+    let must_close = std::cell::Cell::new(false);
+    let limits = client.site().settings.limits;
+    let mut overdue = pin!(async {
+        if let Some(fault) = client.activity.overdue(&limits).await {
+            return Some(fault);
+        }
+        must_close.set(true);
+        client.activity.progress();
+        client.activity.overdue(&limits).await
+    });
+    let mut dismissal = pin!(async {
+        let mut phase = client.worker.shared.phase.subscribe();
+        let mut closed = client.entrance.closed.subscribe();
+        tokio::select! {
+            _ = phase.wait_for(|phase| *phase != Phase::Serving) => {}
+            _ = closed.wait_for(|closed| *closed) => {}
+        }
+        client.is_leaving.set(true);
+        drop(phase.wait_for(|phase| *phase == Phase::Stopping).await);
+        sleep(LAST_CALL).await;
+        must_close.set(true);
+        std::future::pending::<()>().await;
+    });
+    let mut has_said_goodbye = false;
+    poll_fn(|context| {
+        let _ = dismissal.as_mut().poll(context);
+        if let Poll::Ready(fault) = overdue.as_mut().poll(context) {
+            return Poll::Ready(fault);
+        }
+        let mut polled = connection.as_mut().poll(context);
+        let is_due = must_close.get() || is_http2 && client.is_leaving.get();
+        if polled.is_pending() && is_due && !std::mem::replace(&mut has_said_goodbye, true) {
+            say_goodbye(connection.as_mut());
+            polled = connection.as_mut().poll(context);
+        }
+        polled.map(|outcome| match outcome {
+            Err(error) if error.is_parse_too_large() => Some(Rejection::HeadersTooLarge),
+            Err(error) if error.is_parse() => Some(Rejection::Malformed),
+            _ => None,
+        })
+    })
+    .await
+}

@@ -1,0 +1,57 @@
+//! A response's body on its way to the client.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::activity::InFlight;
+use crate::proxy::upstream::Lease;
+
+pub struct Download {
+    pub content: Content,
+    pub in_flight: InFlight,
+}
+
+pub enum Content {
+    /// The proxy's own answer.
+    Own(Bytes),
+    /// The backend is busy with the request until this is dropped.
+    Relayed { body: Incoming, _lease: Lease },
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let polled = match &mut self.content {
+            Content::Own(text) if text.is_empty() => Poll::Ready(None),
+            Content::Own(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text))))),
+            Content::Relayed { body, .. } => Pin::new(body).poll_frame(context),
+        };
+        // hyper asks for the next frame once the client has made room for it.
+        self.in_flight.wait().set(polled.is_ready());
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.content {
+            Content::Own(text) => text.is_empty(),
+            Content::Relayed { body, .. } => body.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.content {
+            Content::Own(text) => SizeHint::with_exact(text.len() as u64),
+            Content::Relayed { body, .. } => body.size_hint(),
+        }
+    }
+}

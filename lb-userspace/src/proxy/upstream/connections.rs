@@ -1,0 +1,180 @@
+//! One worker's connections to backends.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    future::poll_fn,
+    io,
+    rc::Rc,
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{net::TcpStream, sync::Mutex, task::spawn_local};
+
+use super::{
+    dial::{self, Line},
+    upload::Attempt,
+};
+use crate::proxy::{
+    io::{Observed, Stream, ThisWorker},
+    live::Target,
+};
+
+/// In sweeps, which are a second apart. Below the 60 s and more that most servers allow.
+const IDLE_SWEEPS: u32 = 30;
+/// To one backend, from one worker.
+const MOST_IDLE: usize = 1024;
+const RESPONSE_HEAD_BYTES: usize = 64 << 10;
+const STREAMS: usize = 100;
+const STREAM_WINDOW: u32 = 256 << 10;
+/// gRPC servers hang up on a client that pings more often.
+const PING_INTERVAL: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+pub struct Connections(RefCell<HashMap<*const Target, Rc<Link>>>);
+
+/// All connections to one target.
+pub struct Link {
+    pub target: Arc<Target>,
+    /// The last used comes last, with the sweep after which it was.
+    idle: RefCell<Vec<(http1::SendRequest<Attempt>, u32)>>,
+    shared: RefCell<Vec<Rc<Multiplexed>>>,
+    /// Requests wait for one HTTP/2 handshake, instead of making one each.
+    dialling: Mutex<()>,
+    lines: RefCell<Vec<Weak<Line>>>,
+    sweeps: Cell<u32>,
+}
+
+pub enum Sender {
+    Http1(http1::SendRequest<Attempt>),
+    /// Each clone is one stream.
+    Http2(Rc<Multiplexed>),
+}
+
+pub struct Multiplexed {
+    pub sender: RefCell<http2::SendRequest<Attempt>>,
+    /// The backend has said that it takes no more streams.
+    pub is_spent: Cell<bool>,
+    most_streams: Rc<Cell<usize>>,
+    last_used: Cell<u32>,
+}
+
+impl Connections {
+    pub fn link(&self, target: &Arc<Target>) -> Rc<Link> {
+        let new = || {
+            Rc::new(Link {
+                target: target.clone(),
+                idle: RefCell::default(),
+                shared: RefCell::default(),
+                dialling: Mutex::default(),
+                lines: RefCell::default(),
+                sweeps: Cell::default(),
+            })
+        };
+        self.0.borrow_mut().entry(Arc::as_ptr(target)).or_insert_with(new).clone()
+    }
+
+    /// Closes what is no longer needed. Call it each second.
+    pub fn sweep(&self) {
+        self.0.borrow_mut().retain(|_, link| {
+            link.sweep();
+            Rc::strong_count(link) > 1 || !link.lines.borrow().is_empty()
+        });
+    }
+}
+
+impl Link {
+    /// An open connection with room for a request.
+    pub fn reuse(&self, http2: bool) -> Option<Sender> {
+        if http2 {
+            let mut shared = self.shared.borrow_mut();
+            shared.retain(|it| !it.is_spent.get() && !it.sender.borrow().is_closed());
+            let free = shared.iter().find(|it| Rc::strong_count(it) <= it.most_streams.get())?;
+            free.last_used.set(self.sweeps.get());
+            return Some(Sender::Http2(free.clone()));
+        }
+        let mut idle = self.idle.borrow_mut();
+        let ready = idle.iter().rposition(|(sender, _)| sender.is_ready())?;
+        Some(Sender::Http1(idle.remove(ready).0))
+    }
+
+    pub async fn connect(&self, http2: bool) -> io::Result<Sender> {
+        if !http2 {
+            let (sender, connection) = http1::Builder::new()
+                .max_header_size(RESPONSE_HEAD_BYTES)
+                .handshake(TokioIo::new(self.stream(false).await?))
+                .await
+                .map_err(io::Error::other)?;
+            spawn_local(connection.with_upgrades());
+            return Ok(Sender::Http1(sender));
+        }
+        let _turn = self.dialling.lock().await;
+        if let Some(sender) = self.reuse(true) {
+            return Ok(sender);
+        }
+        let (sender, connection) = http2::Builder::new(ThisWorker)
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING_INTERVAL)
+            .max_header_list_size(RESPONSE_HEAD_BYTES as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            // Room for every stream's window, so that one slow client stalls no other.
+            .initial_connection_window_size(STREAM_WINDOW * STREAMS as u32)
+            .handshake(TokioIo::new(self.stream(true).await?))
+            .await
+            .map_err(io::Error::other)?;
+        let most_streams = Rc::new(Cell::new(STREAMS));
+        let (mut connection, told) = (Box::pin(connection), most_streams.clone());
+        spawn_local(poll_fn(move |context| {
+            told.set(connection.current_max_send_streams().min(STREAMS));
+            connection.as_mut().poll(context)
+        }));
+        let (is_spent, last_used) = (Cell::new(false), self.sweeps.clone());
+        let shared =
+            Rc::new(Multiplexed { sender: sender.into(), is_spent, most_streams, last_used });
+        self.shared.borrow_mut().push(shared.clone());
+        Ok(Sender::Http2(shared))
+    }
+
+    pub async fn tcp(&self) -> io::Result<Observed<TcpStream, Line>> {
+        let (tcp, line) = (dial::tcp(self.target.address).await?, Arc::default());
+        self.lines.borrow_mut().push(Arc::downgrade(&line));
+        Ok(Observed(tcp, line))
+    }
+
+    /// One that has yet to finish its request is passed over until it has.
+    pub fn put_back(&self, sender: Sender) {
+        let mut idle = self.idle.borrow_mut();
+        if let Sender::Http1(sender) = sender
+            && !sender.is_closed()
+            && idle.len() < MOST_IDLE
+        {
+            idle.push((sender, self.sweeps.get()));
+        }
+    }
+
+    async fn stream(&self, http2: bool) -> io::Result<Stream> {
+        let tcp = self.tcp().await?;
+        match &self.target.tls {
+            Some((connector, name)) => connector.connect(name.clone(), http2, tcp).await,
+            None => Ok(Box::new(tcp)),
+        }
+    }
+
+    fn sweep(&self) {
+        self.sweeps.update(|sweeps| sweeps + 1);
+        let backend = &self.target.backend;
+        let is_wanted =
+            |used: u32| backend.takes_new.load(Relaxed) && self.sweeps.get() - used <= IDLE_SWEEPS;
+        self.idle.borrow_mut().retain(|(sender, used)| !sender.is_closed() && is_wanted(*used));
+        (self.shared.borrow_mut())
+            .retain(|it| Rc::strong_count(it) > 1 || is_wanted(it.last_used.get()));
+        let mut lines = self.lines.borrow_mut();
+        lines.retain(|line| line.strong_count() > 0);
+        if backend.gone.load(Relaxed) {
+            lines.iter().filter_map(Weak::upgrade).for_each(|line| line.cut());
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Opens connections to backends.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::Context,
+};
+
+use anyhow::Result;
+use futures_util::task::AtomicWaker;
+use rustls::{ClientConfig, pki_types::ServerName, sign::SingleCertAndKey};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use crate::{
+    config::http::ClientTls,
+    proxy::io::{Duplex, Observer, Stream},
+    tls,
+};
+
+/// TLS towards a server, whose certificate is always verified.
+pub struct Connector(TlsConnector);
+
+/// Lets the worker cut a connection, whichever task has it.
+#[derive(Default)]
+pub struct Line {
+    is_cut: AtomicBool,
+    reader: AtomicWaker,
+}
+
+impl Connector {
+    pub fn load(settings: &ClientTls) -> Result<Self> {
+        let builder = ClientConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(tls::roots(settings.ca.as_deref())?);
+        let config = match &settings.identity {
+            Some(pair) => {
+                let identity = SingleCertAndKey::from(tls::identity(&pair.cert, &pair.key)?);
+                builder.with_client_cert_resolver(Arc::new(identity))
+            }
+            None => builder.with_no_client_auth(),
+        };
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    pub async fn connect(
+        &self,
+        name: ServerName<'static>,
+        http2: bool,
+        tcp: impl Duplex + 'static,
+    ) -> io::Result<Stream> {
+        let protocol = if http2 { "h2" } else { "http/1.1" };
+        Ok(Box::new(self.0.with_alpn(vec![protocol.into()]).connect(name, tcp).await?))
+    }
+}
+
+pub async fn tcp(address: std::net::SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+impl Line {
+    pub fn cut(&self) {
+        self.is_cut.store(true, Relaxed);
+        self.reader.wake();
+    }
+}
+
+impl Observer for Line {
+    fn must_wait(&self, context: &mut Context) -> io::Result<()> {
+        if self.is_cut.load(Relaxed) {
+            return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "it was removed"));
+        }
+        self.reader.register(context.waker());
+        Ok(())
+    }
+}

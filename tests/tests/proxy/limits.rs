@@ -1,0 +1,116 @@
+//! Requests that are ambiguous, too large or too slow.
+
+use std::io::Write;
+
+use lb_tests::{Nginx, wait_until};
+
+use crate::rig::*;
+
+#[test]
+fn an_ambiguous_request_reaches_no_backend() {
+    let rig = Rig::web(1, "", "");
+    for (request, status) in [
+        ("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 1\r\ncontent-length: 2", 400),
+        ("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: +1", 400),
+        ("POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: gzip, chunked", 400),
+        (
+            "POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\ntransfer-encoding: chunked",
+            400,
+        ),
+        ("POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: xchunked", 400),
+        ("POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding : chunked", 400),
+        ("POST / HTTP/1.0\r\nhost: a\r\ntransfer-encoding: chunked", 400),
+        ("GET / HTTP/1.1\r\nhost: a\r\nx: folded\r\n line", 400),
+        ("GET / HTTP/1.1", 400),
+        ("GET / HTTP/1.1\r\nhost: a\r\nhost: b", 400),
+        ("GET / HTTP/1.1\r\nhost: a@b", 400),
+        ("GET / HTTP/1.1\r\nhost: a:1, b", 400),
+        ("GET http://b/ HTTP/1.1\r\nhost: a", 400),
+        ("GET /../x HTTP/1.1\r\nhost: a", 400),
+        ("GET /a%2fb HTTP/1.1\r\nhost: a", 400),
+        ("GET /a\\b HTTP/1.1\r\nhost: a", 400),
+        ("GET /a/..;/b HTTP/1.1\r\nhost: a", 400),
+        ("GET /a%00 HTTP/1.1\r\nhost: a", 400),
+        ("CONNECT 127.0.0.1:9001 HTTP/1.1\r\nhost: a", 405),
+    ] {
+        let mut stream = rig.send(&format!("{request}\r\n\r\n"));
+        assert_eq!(Reply::read(&mut stream).status, status, "{request}");
+    }
+    assert_eq!(rig.requests(), [0]);
+    assert_eq!([rig.rejections("bad-path"), rig.rejections("bad-host")], [5, 5]);
+}
+
+#[test]
+fn two_lengths_become_one_and_end_the_connection() {
+    let rig = Rig::web(1, "", "");
+    let seen = rig.raw(
+        "POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 4\r\ntransfer-encoding: chunked\r\n\r\n\
+         2\r\nhi\r\n0\r\n\r\nGET /second HTTP/1.1\r\nhost: a\r\n\r\n",
+    );
+    assert_eq!(seen.seen()["body"], "hi");
+    assert!(seen.seen()["headers"]["content-length"].is_null());
+    assert_eq!(rig.requests(), [1]);
+}
+
+#[test]
+fn a_bad_body_is_not_held_against_the_backend() {
+    let rig = Rig::web(2, "limits.body_bytes = 10", "http.eject_after = 1");
+    let chunked =
+        "POST / HTTP/1.1\r\nhost: a\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n";
+    assert_eq!(rig.raw(&format!("{chunked}2\r\nhi\r\nzz\r\n")).status, 400);
+    assert_eq!(rig.raw(&format!("{chunked}b\r\nhello world\r\n0\r\n\r\n")).status, 413);
+    assert_eq!(rig.curl(&format!("-d 'hello world' {URL}/")).status, 413);
+    assert_eq!(rig.curl(&format!("-d 'ten bytes!' {URL}/")).status, 200);
+    assert_eq!(rig.host.status().0["pools"][0]["requests"]["errors"], 0);
+}
+
+#[test]
+fn headers_meet_their_limits() {
+    let rig = Rig::web(1, "", "");
+    let many: String = (0..101).map(|number| format!("-H 'x-{number}: 1' ")).collect();
+    for version in ["--http1.1", "--http2-prior-knowledge"] {
+        let sized =
+            |bytes| rig.curl(&format!("{version} -H 'x: {}' {URL}/", "a".repeat(bytes))).status;
+        assert_eq!([sized(31_000), sized(33_000)], [200, 431], "{version}");
+        assert_eq!(rig.curl(&format!("{version} {many} {URL}/")).status, 431, "{version}");
+    }
+}
+
+#[test]
+fn a_slow_client_is_cut_off() {
+    let limits = "limits = { header_timeout = \"500ms\", body_timeout = \"500ms\" }";
+    let host = host();
+    let nginx = Nginx::start(&host);
+    std::fs::File::create(nginx.file("big")).unwrap().set_len(1 << 30).unwrap();
+    let rig = Rig::on(host, 0, &config(&format!("{TO_WEB}\n{limits}"), &pool("web", &[80], "")));
+    let _silent = rig.send("");
+    let _stalled = rig.send("PUT /files/x HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\nabc");
+    let _deaf = rig.send("GET /files/big HTTP/1.1\r\nhost: a\r\n\r\n");
+    let _closed_window = rig.host.spawn_sh("nghttp", &format!("nghttp -w 0 {URL}/files/big"));
+    let mut dripping = rig.send("GET / HTTP/1.1\r\nhost: a\r\n\r\n");
+    assert_eq!(Reply::read(&mut dripping).status, 200);
+    wait_until("dripping a head gains no time", || dripping.write_all(b"G").is_err());
+    wait_until("all five are cut", || rig.rejections("slow-client") == 5);
+    rig.host.wait_for_status("nothing is held", |it| {
+        it.0["proxy"]["connections"] == 0 && it.0["flows"] == 0
+    });
+}
+
+#[test]
+fn a_slow_backend_is_no_slow_client() {
+    let rig = Rig::web(1, "limits = { body_timeout = \"1s\", idle_timeout = \"200ms\" }", "");
+    rig.apps[0].delay_millis.set(1500);
+    let mut stream = rig.send("PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\nhi");
+    assert_eq!(Reply::read(&mut stream).seen()["body"], "hi");
+    assert_eq!(read_to_close(&mut stream), "", "closed when idle");
+    assert_eq!(rig.rejections("slow-client"), 0);
+}
+
+#[test]
+fn connections_beyond_the_limit_are_closed() {
+    let settings = config(TO_WEB, &pool("web", &[9001], ""));
+    let rig = Rig::start(1, &settings.replace("[proxy]", "[proxy]\nmax_connections = 1"));
+    let _held = rig.hold();
+    assert_eq!(read_to_close(&mut rig.send("")), "");
+    assert_eq!(rig.rejections("too-many-connections"), 1);
+}
