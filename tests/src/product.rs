@@ -56,8 +56,13 @@ impl Host {
     /// Saves `config` as `lodestone.toml`, starts `run`, and waits until its API answers.
     #[track_caller]
     pub fn start_balancer(&self, config: &str) -> Process {
+        self.start_balancer_with(config, "")
+    }
+
+    #[track_caller]
+    pub fn start_balancer_with(&self, config: &str, flags: &str) -> Process {
         let path = self.write("lodestone.toml", config);
-        let mut daemon = self.spawn_lodestone(&format!("run --config {}", path.display()));
+        let mut daemon = self.spawn_lodestone(&format!("run {flags} --config {}", path.display()));
         wait_until("the daemon listens", || {
             daemon.assert_running();
             std::os::unix::net::UnixStream::connect(self.socket()).is_ok()

@@ -3,6 +3,7 @@
 mod setup;
 mod shell;
 mod test;
+mod vm;
 
 use std::{
     env,
@@ -32,6 +33,9 @@ enum Task {
     Test {
         /// Run only the tests whose names hold this text, and no lints
         filter: Option<String>,
+        /// Run only the tests on Debian's kernels, in QEMU
+        #[arg(long)]
+        kernels: bool,
     },
     /// Time a packet through the XDP program; `bench --help` has the options
     #[command(disable_help_flag = true)]
@@ -64,12 +68,15 @@ fn perform(task: Task) -> Result<()> {
             let demo = build("--bin demo", "demo")?;
             hand_over(root_runner()?.arg(demo).args(keep.then_some("--keep")))
         }
-        Task::Test { filter } => {
+        Task::Test { filter, kernels } => {
             setup::for_tests()?;
-            if filter.is_none() {
-                test::lint()?;
+            if !kernels {
+                if filter.is_none() {
+                    test::lint()?;
+                }
+                test::run_tests(filter.as_deref())?;
             }
-            test::run_tests(filter.as_deref())
+            vm::run_tests(filter.as_deref())
         }
         Task::Bench { options } => {
             setup::for_benchmark()?;

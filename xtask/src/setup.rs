@@ -26,8 +26,10 @@ const DEMO_TOOLS: &[Tool] = &[
 ];
 const TEST_TOOLS: &[Tool] = &[
     ("bpftool", "bpftool"),
+    ("busybox", "busybox-static"),
     ("nft", "nftables"),
     ("ping", "iputils-ping"),
+    ("qemu-system-x86_64", "qemu-system-x86"),
     ("setpriv", "util-linux"),
     ("sysctl", "procps"),
     ("tcpdump", "tcpdump"),

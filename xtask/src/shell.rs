@@ -4,6 +4,7 @@ use std::{
     env,
     ffi::OsString,
     os::unix::process::CommandExt,
+    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -63,7 +64,12 @@ pub fn hand_over(command: &mut Command) -> Result<()> {
 }
 
 pub fn output(line: &str) -> Result<String> {
-    let output = command(line).output().with_context(|| format!("cannot start `{line}`"))?;
+    printed_by(&mut command(line))
+}
+
+pub fn printed_by(command: &mut Command) -> Result<String> {
+    let line = show(command);
+    let output = command.output().with_context(|| format!("cannot start `{line}`"))?;
     ensure!(output.status.success(), "`{line}`: {}", String::from_utf8_lossy(&output.stderr));
     Ok(String::from_utf8(output.stdout)?.trim().into())
 }
@@ -74,7 +80,11 @@ pub fn succeeds(line: &str) -> bool {
 }
 
 pub fn is_installed(program: &str) -> bool {
-    env::split_paths(&search_path()).any(|dir| dir.join(program).is_file())
+    find_program(program).is_some()
+}
+
+pub fn find_program(program: &str) -> Option<PathBuf> {
+    env::split_paths(&search_path()).map(|dir| dir.join(program)).find(|path| path.is_file())
 }
 
 /// The words that make a program run as root, with this user's path.

@@ -1,10 +1,16 @@
 //! `cargo xtask test`.
 
-use std::env::{self, consts::ARCH};
+use std::{
+    env::{self, consts::ARCH},
+    fs,
+};
 
 use anyhow::{Context, Result};
 
-use crate::shell::{cargo, cargo_as_root, run, say};
+use crate::{
+    shell::{cargo, cargo_as_root, run, say},
+    vm::GUESTS_ONLY,
+};
 
 /// Lab tests mostly wait, so many more of them run at once than there are cores.
 const LAB_THREADS: &str = "--test-threads=8";
@@ -15,6 +21,7 @@ pub fn lint() -> Result<()> {
 
     say("Linting for this machine");
     run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+    run(&mut cargo(&format!("clippy --workspace --test {GUESTS_ONLY} -- -D warnings")))?;
     run(&mut cargo("check --locked --workspace"))?;
 
     say("Linting for eBPF");
@@ -39,6 +46,11 @@ pub fn run_tests(filter: Option<&str>) -> Result<()> {
     run(cargo("test --workspace --no-fail-fast --quiet --doc").args(filter))?;
 
     say("Running the packet and network tests");
-    let mut lab_tests = cargo_as_root("test --workspace --no-fail-fast --test *")?;
+    let mut lab_tests = cargo_as_root("test --workspace --no-fail-fast")?;
+    for file in fs::read_dir("tests/tests")? {
+        if let Some(program) = file?.path().file_stem().filter(|name| *name != GUESTS_ONLY) {
+            lab_tests.arg("--test").arg(program);
+        }
+    }
     run(lab_tests.args(filter).args(["--", LAB_THREADS]))
 }

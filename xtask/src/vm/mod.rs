@@ -1,0 +1,144 @@
+//! Runs tests on Debian's kernels, each in an emulated machine that has no network card.
+//!
+//! They are older than most developers' kernels, and have every tunnel, VLANs and bonds.
+
+mod image;
+mod kernel;
+
+use std::{
+    env::{self, consts::ARCH},
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    thread,
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use self::kernel::Kernel;
+use crate::shell::{cargo, command, printed_by, say};
+
+/// The test program that only the guests run.
+pub const GUESTS_ONLY: &str = "kernels";
+
+/// `kernels` comes last, because the modules that it loads add devices to every namespace.
+const SUITES: &[Suite] = &[
+    Suite { program: "agent", selections: &["unwrap::", "hand_off::"] },
+    Suite { program: GUESTS_ONLY, selections: &[""] },
+];
+const DEADLINE_SECONDS: u32 = 420;
+const ALL_PASSED: &str = "every test in this guest passed";
+
+/// A program in tests/tests. Each selection is arguments for it, and must match some test.
+struct Suite {
+    program: &'static str,
+    selections: &'static [&'static str],
+}
+
+/// A test program, and the tests to run from it.
+struct Batch {
+    program: PathBuf,
+    tests: Vec<String>,
+}
+
+/// With a filter, runs only the tests whose names hold it.
+pub fn run_tests(filter: Option<&str>) -> Result<()> {
+    let mut batches =
+        SUITES.iter().map(|suite| suite.select(filter)).collect::<Result<Vec<_>>>()?;
+    batches.retain(|batch| !batch.tests.is_empty());
+    let count: usize = batches.iter().map(|batch| batch.tests.len()).sum();
+    if count == 0 {
+        return Ok(());
+    }
+    ensure!(ARCH == "x86_64", "the guests run this machine's programs, so it must be x86-64");
+
+    let product = env::current_exe()?.with_file_name("lab-lodestone");
+    let folder = product.ancestors().nth(2).context("no target folder")?.join("vm");
+    let kernels = kernel::fetch_all(&folder)?;
+    let programs = batches.iter().map(|batch| batch.program.as_path()).chain([product.as_path()]);
+    let image = image::build(&folder, programs, &script(&batches))?;
+
+    say(&format!("Running {count} tests on each of Debian's kernels, in QEMU"));
+    let failed = thread::scope(|scope| {
+        let guests: Vec<_> = kernels.iter().map(|it| scope.spawn(|| boot(it, &image))).collect();
+        let results = guests.into_iter().map(|guest| guest.join().expect("no guest panics"));
+        results.filter_map(Result::err).inspect(|error| eprintln!("{error:#}")).count()
+    });
+    ensure!(failed == 0, "the tests failed on {failed} of Debian's kernels");
+    Ok(())
+}
+
+impl Suite {
+    fn select(&self, filter: Option<&str>) -> Result<Batch> {
+        let program = self.build()?;
+        let mut tests = Vec::new();
+        for selection in self.selections {
+            let list = printed_by(
+                Command::new(&program).arg("--list").args(selection.split_whitespace()),
+            )?;
+            let before = tests.len();
+            tests.extend(list.lines().filter_map(|it| it.strip_suffix(": test")).map(String::from));
+            ensure!(tests.len() > before, "no test in {} matches `{selection}`", self.program);
+        }
+        tests.retain(|name| name.contains(filter.unwrap_or_default()));
+        Ok(Batch { program, tests })
+    }
+
+    fn build(&self) -> Result<PathBuf> {
+        let mut build = cargo("test --workspace --no-run --message-format=json-render-diagnostics");
+        build.args(["--quiet", "--test", self.program]).stderr(Stdio::inherit());
+        let messages = printed_by(&mut build)?;
+        let paths = messages.split("\"executable\":\"").filter_map(|rest| rest.split('"').next());
+        let marker = format!("/deps/{}-", self.program);
+        let path = paths.filter(|path| path.contains(&marker)).last();
+        Ok(path.with_context(|| format!("cargo built no test program {}", self.program))?.into())
+    }
+}
+
+/// What a guest does once it has booted.
+fn script(batches: &[Batch]) -> String {
+    let mut script = String::from("export LAB_EMULATED=1\nuname -r\nfailed=\n");
+    for Batch { program, tests } in batches {
+        let program = program.file_name().unwrap_or_default().display();
+        let options = "--test-threads=2 --color=never --include-ignored --exact";
+        script += &format!("{program} {options} {} || failed=yes\n", tests.join(" "));
+    }
+    script + &format!("[ -n \"$failed\" ] || echo '{ALL_PASSED}'\n")
+}
+
+fn boot(kernel: &Kernel, image: &Path) -> Result<()> {
+    // A kernel's warning ends the guest, and so fails the run. The rest spares the emulator.
+    const BOOT_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic panic_on_warn=1 \
+                                no_timer_check mitigations=off nokaslr norandmaps init_on_alloc=0";
+    let start = Instant::now();
+    let [initramfs, log] = ["initramfs", "log"].map(|name| kernel.folder.join(name));
+    image::join(&[image, &kernel.modules()], &initramfs)?;
+    let output = File::create(&log)?;
+    let status = command(&format!(
+        "timeout --foreground {DEADLINE_SECONDS} qemu-system-x86_64 -accel tcg \
+         -cpu qemu64,+rdrand -m 2G -nodefaults -nic none -display none -serial stdio -no-reboot"
+    ))
+    .args(["-append", BOOT_OPTIONS, "-kernel"])
+    .arg(kernel.image())
+    .arg("-initrd")
+    .arg(&initramfs)
+    .stdin(Stdio::null())
+    .stdout(output.try_clone()?)
+    .stderr(output)
+    .status()
+    .context("cannot start QEMU")?;
+    fs::remove_file(initramfs)?;
+
+    const TIMED_OUT: i32 = 124;
+    let text = String::from_utf8_lossy(&fs::read(&log)?).replace('\r', "");
+    let (series, seconds) = (kernel.series, start.elapsed().as_secs());
+    ensure!(
+        status.success() && text.lines().any(|line| line == ALL_PASSED),
+        "--- Linux {series}\n{text}--- Linux {series} {} after {seconds} s; this log is {}",
+        if status.code() == Some(TIMED_OUT) { "was stopped, unfinished," } else { "failed" },
+        log.display()
+    );
+    say(&format!("Linux {series} passed in {seconds} s; its log is {}", log.display()));
+    Ok(())
+}
