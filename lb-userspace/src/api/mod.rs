@@ -1,5 +1,6 @@
 //! The gRPC API, `lodestone.v1.Balancer`. proto/ describes each call.
 
+mod access;
 mod requests;
 mod service;
 mod socket;

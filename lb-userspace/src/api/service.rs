@@ -11,12 +11,15 @@ use tonic::{Request, Response, Status};
 use tracing::error;
 
 use super::{
+    access::signed,
     proto::{self, balancer_server::Balancer, *},
     requests::{self, optional, selection},
 };
 use crate::{
-    config::{Change, Source, limits},
-    daemon::{Daemon, Exit, Handle, Idleness, Installed, Refusal, Selection, Tier},
+    config::{BackendAddress, Change, Source, limits},
+    daemon::{
+        Caller, Daemon, Editing, Exit, Handle, Idleness, Installed, Order, Refusal, Selection, Tier,
+    },
 };
 
 const IDLE_POLL: Duration = Duration::from_millis(100);
@@ -42,50 +45,50 @@ impl<T: Tier> Balancer for Service<T> {
     }
 
     async fn add_backend(&self, request: Request<AddBackendRequest>) -> Reply<Changes> {
-        let AddBackendRequest { pool, address, weight, backup, quic_id } = request.into_inner();
-        let selection = selection(pool, &address, false)?;
-        let (address, quic_id) =
-            (selection.address.clone(), requests::quic_id(quic_id.as_deref())?);
-        let change = Change::Add { address, weight, backup, quic_id };
-        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+        self.edit(request, |AddBackendRequest { pool, address, weight, backup, quic_id }| {
+            let selection = selection(pool, &address, false)?;
+            let address = selection.address.clone();
+            let quic_id = requests::quic_id(quic_id.as_deref())?;
+            Ok(Editing::Backend(selection, Change::Add { address, weight, backup, quic_id }))
+        })
+        .await
     }
 
     async fn remove_backend(&self, request: Request<RemoveBackendRequest>) -> Reply<Changes> {
-        let RemoveBackendRequest { pool, address, all_pools, force } = request.into_inner();
-        let selection = selection(pool, &address, all_pools)?;
-        self.change(move |daemon| daemon.remove_backend(&selection, force)).await
+        self.edit(request, |RemoveBackendRequest { pool, address, all_pools, force }| {
+            Ok(Editing::Remove { selection: selection(pool, &address, all_pools)?, force })
+        })
+        .await
     }
 
     async fn drain_backend(&self, request: Request<BackendRequest>) -> Reply<Changes> {
-        let selection = selected(request)?;
-        self.change(move |daemon| daemon.drain_backend(&selection)).await
+        self.edit(request, |request| selected(request).map(Editing::Drain)).await
     }
 
     async fn enable_backend(&self, request: Request<BackendRequest>) -> Reply<Changes> {
-        let selection = selected(request)?;
-        let change = Change::Enable(selection.address.clone());
-        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+        self.edit(request, |request| Ok(about(selected(request)?, Change::Enable))).await
     }
 
     async fn set_weight(&self, request: Request<SetWeightRequest>) -> Reply<Changes> {
-        let SetWeightRequest { pool, address, weight, all_pools } = request.into_inner();
-        let selection = selection(pool, &address, all_pools)?;
-        let missing = "weight: missing; give one, or 0 for no new connections";
-        let weight = weight.ok_or_else(|| Status::invalid_argument(missing))?;
-        let change = Change::Weight { address: selection.address.clone(), weight };
-        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+        self.edit(request, |SetWeightRequest { pool, address, weight, all_pools }| {
+            let selection = selection(pool, &address, all_pools)?;
+            let missing = "weight: missing; give one, or 0 for no new connections";
+            let weight = weight.ok_or_else(|| Status::invalid_argument(missing))?;
+            Ok(about(selection, |address| Change::Weight { address, weight }))
+        })
+        .await
     }
 
     async fn reset_backend(&self, request: Request<BackendRequest>) -> Reply<Changes> {
-        let selection = selected(request)?;
-        let change = Change::Reset(selection.address.clone());
-        self.change(move |daemon| daemon.change_backend(&selection, &change)).await
+        self.edit(request, |request| Ok(about(selected(request)?, Change::Reset))).await
     }
 
     async fn set_backends(&self, request: Request<SetBackendsRequest>) -> Reply<Changes> {
-        let backends = requests::backends(request.get_ref())?;
-        let pool = requests::pool(request.into_inner().pool)?;
-        self.change(move |daemon| daemon.set_backends(pool, backends)).await
+        self.edit(request, |request| {
+            let backends = requests::backends(&request)?;
+            Ok(Editing::SetBackends { pool: requests::pool(request.pool)?, backends })
+        })
+        .await
     }
 
     type WaitIdleStream = Updates<IdleProgress>;
@@ -103,17 +106,17 @@ impl<T: Tier> Balancer for Service<T> {
     }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<Changes> {
-        let ApplyRequest { config, path, dry_run, prune } = request.into_inner();
+        let (caller, ApplyRequest { config, path, dry_run, prune }) = signed(request).await?;
         let source = Source { name: optional(&path).unwrap_or("config").into(), text: config };
-        self.change(move |daemon| daemon.apply(source, prune, dry_run)).await
+        self.order(Order::Apply { source, prune, dry_run }, caller).await
     }
 
-    async fn withdraw(&self, _: Request<WithdrawRequest>) -> Reply<Changes> {
-        self.change(|daemon| daemon.set_withdrawn(true)).await
+    async fn withdraw(&self, request: Request<WithdrawRequest>) -> Reply<Changes> {
+        self.set_withdrawn(true, signed(request).await?.0).await
     }
 
-    async fn announce(&self, _: Request<AnnounceRequest>) -> Reply<Changes> {
-        self.change(|daemon| daemon.set_withdrawn(false)).await
+    async fn announce(&self, request: Request<AnnounceRequest>) -> Reply<Changes> {
+        self.set_withdrawn(false, signed(request).await?.0).await
     }
 
     async fn explain(&self, request: Request<ExplainRequest>) -> Reply<Explanation> {
@@ -121,18 +124,19 @@ impl<T: Tier> Balancer for Service<T> {
         self.ask(move |daemon| daemon.tier().explain(&client, &destination, daemon.pools())).await
     }
 
-    async fn upgrade(&self, _: Request<UpgradeRequest>) -> Reply<UpgradeResponse> {
+    async fn upgrade(&self, request: Request<UpgradeRequest>) -> Reply<UpgradeResponse> {
+        let (caller, _) = signed(request).await?;
         if let Err(error) = self.installed.preflight().await {
             let message = format!("not upgraded, and the daemon runs on: {error:#}");
             error!("{message}");
             return Err(Refusal::NotNow(message).into());
         }
-        self.stop(Exit::Upgrade).await?;
+        self.stop(Exit::Upgrade, caller).await?;
         Ok(Response::new(UpgradeResponse { path: self.installed.path().display().to_string() }))
     }
 
-    async fn detach(&self, _: Request<DetachRequest>) -> Reply<Changes> {
-        self.stop(Exit::Detach).await?;
+    async fn detach(&self, request: Request<DetachRequest>) -> Reply<Changes> {
+        self.stop(Exit::Detach, signed(request).await?.0).await?;
         Ok(Response::new(Changes { changes: vec!["stopped the daemon and forwarding".into()] }))
     }
 
@@ -166,16 +170,27 @@ impl<T: Tier> Service<T> {
         Ok(Response::new(self.daemon.ask(request).await?))
     }
 
-    async fn change(
+    async fn edit<M>(
         &self,
-        request: impl FnOnce(&mut Daemon<T>) -> Result<Vec<String>, Refusal> + Send + 'static,
+        request: Request<M>,
+        read: impl FnOnce(M) -> Result<Editing, Status>,
     ) -> Reply<Changes> {
-        self.ask(|daemon| Ok(Changes { changes: request(daemon)? })).await
+        let (caller, message) = signed(request).await?;
+        self.order(Order::Edit(read(message)?), caller).await
     }
 
-    async fn stop(&self, exit: Exit) -> Result<(), Refusal> {
+    async fn order(&self, order: Order, caller: Caller) -> Reply<Changes> {
+        Ok(Response::new(Changes { changes: self.daemon.order(order, caller).await? }))
+    }
+
+    async fn set_withdrawn(&self, withdrawn: bool, caller: Caller) -> Reply<Changes> {
+        self.ask(move |daemon| Ok(Changes { changes: daemon.set_withdrawn(withdrawn, &caller)? }))
+            .await
+    }
+
+    async fn stop(&self, exit: Exit, caller: Caller) -> Result<(), Refusal> {
         let stop = move |daemon: &mut Daemon<T>| {
-            daemon.stop(exit);
+            daemon.stop(exit, &caller);
             Ok(())
         };
         self.daemon.ask(stop).await?;
@@ -184,9 +199,13 @@ impl<T: Tier> Service<T> {
     }
 }
 
-fn selected(request: Request<BackendRequest>) -> Result<Selection, Status> {
-    let BackendRequest { pool, address, all_pools } = request.into_inner();
-    selection(pool, &address, all_pools)
+fn selected(request: BackendRequest) -> Result<Selection, Status> {
+    selection(request.pool, &request.address, request.all_pools)
+}
+
+fn about(selection: Selection, change: impl FnOnce(BackendAddress) -> Change) -> Editing {
+    let change = change(selection.address.clone());
+    Editing::Backend(selection, change)
 }
 
 /// One `WaitIdle` call.

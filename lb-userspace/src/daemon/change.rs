@@ -6,8 +6,10 @@ use anyhow::{Context, Result};
 use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
-use super::{Daemon, PATIENCE, ROAD_PATIENCE, Refusal, Tier, pools::Checkpoint, wait};
-use crate::config::{self, Backend, BackendAddress, Change, Edit, Rebased, Role, Source, State};
+use super::{Caller, Daemon, PATIENCE, ROAD_PATIENCE, Refusal, Tier, pools::Checkpoint, wait};
+use crate::config::{
+    self, Backend, BackendAddress, Change, Desired, Edit, Rebased, Role, Source, State,
+};
 
 /// One backend, in one pool or in all that have it.
 #[derive(Clone, Debug)]
@@ -16,56 +18,62 @@ pub struct Selection {
     pub address: BackendAddress,
 }
 
+/// A change to the config or its overrides.
+#[derive(Clone, Debug)]
+pub enum Order {
+    Edit(Editing),
+    Apply { source: Source, prune: bool, dry_run: bool },
+}
+
+#[derive(Clone, Debug)]
+pub enum Editing {
+    /// The change is about the selected backend, and is made in each of its pools.
+    Backend(Selection, Change),
+    /// Repeating it does not put the deadline off.
+    Drain(Selection),
+    Remove {
+        selection: Selection,
+        force: bool,
+    },
+    SetBackends {
+        pool: String,
+        backends: Vec<Backend>,
+    },
+}
+
 /// A line for each thing that changed.
-type Outcome = Result<Vec<String>, Refusal>;
+pub(super) type Outcome = Result<Vec<String>, Refusal>;
+
+impl Editing {
+    /// The backend that loses its flows, wherever it is no member afterwards.
+    pub(super) fn cut(&self) -> Option<&Selection> {
+        match self {
+            Self::Remove { selection, force: true } => Some(selection),
+            _ => None,
+        }
+    }
+}
 
 impl<T: Tier> Daemon<T> {
-    /// Makes `change`, which is about `selection`'s backend, in each of its pools.
-    pub fn change_backend(&mut self, selection: &Selection, change: &Change) -> Outcome {
-        let pools = self.pools_of(selection)?;
-        self.edit(pools.into_iter().map(|pool| (pool, change.clone())).collect(), None)
-    }
-
-    /// Repeating it does not put the deadline off.
-    pub fn drain_backend(&mut self, selection: &Selection) -> Outcome {
-        let address = &selection.address;
-        let drain = |pool: String| {
-            let settings = self.desired.config().pools.get(&pool);
-            let timeout = settings.map(|pool| pool.drain_timeout).unwrap_or_default();
-            let earlier = self.desired.members(&pool).iter().filter(|member| {
-                address.means(&member.endpoint.into()) || member.name.as_ref() == Some(address)
-            });
-            let deadlines = earlier.map(|member| member.drain_deadline);
-            let deadline = deadlines.min().flatten().unwrap_or(SystemTime::now() + timeout);
-            (pool, Change::Drain { address: address.clone(), deadline })
+    pub(super) fn carry_out(&mut self, order: Order, caller: &Caller) -> Outcome {
+        let changes = match order {
+            Order::Edit(editing) => self.edit(&editing)?,
+            Order::Apply { source, prune, dry_run } => {
+                let rebased = self.desired.apply(source, prune);
+                let mut rebased = rebased.map_err(|error| Refusal::Invalid(error.to_string()))?;
+                if let Some(Ok(file)) = self.config_file.as_deref().map(Source::read) {
+                    rebased.desired.note_file(&file);
+                }
+                if dry_run {
+                    return self.review(&rebased);
+                }
+                self.replace(rebased)?
+            }
         };
-        self.edit(self.pools_of(selection)?.into_iter().map(drain).collect(), None)
+        Ok(self.record(caller, changes))
     }
 
-    pub fn remove_backend(&mut self, selection: &Selection, force: bool) -> Outcome {
-        // It may be gone already, or be finishing in a pool that has left the config.
-        let pools = match &selection.pool {
-            Some(pool) if self.pools.is_retired(pool) => Vec::new(),
-            _ => self.pools_of(selection).unwrap_or_default(),
-        };
-        let remove = |pool| (pool, Change::Remove(selection.address.clone()));
-        self.edit(pools.into_iter().map(remove).collect(), force.then_some(selection))
-    }
-
-    pub fn set_backends(&mut self, pool: String, backends: Vec<Backend>) -> Outcome {
-        self.edit(vec![(pool, Change::SetBackends(backends))], None)
-    }
-
-    pub fn apply(&mut self, source: Source, prune: bool, dry_run: bool) -> Outcome {
-        let rebased = self.desired.apply(source, prune);
-        let mut rebased = rebased.map_err(|error| Refusal::Invalid(error.to_string()))?;
-        if let Some(Ok(file)) = self.config_file.as_deref().map(Source::read) {
-            rebased.desired.note_file(&file);
-        }
-        self.replace(rebased, dry_run)
-    }
-
-    pub fn set_withdrawn(&mut self, withdrawn: bool) -> Outcome {
+    pub fn set_withdrawn(&mut self, withdrawn: bool, caller: &Caller) -> Outcome {
         if withdrawn == self.withdrawn {
             return Ok(Vec::new());
         }
@@ -73,14 +81,17 @@ impl<T: Tier> Daemon<T> {
         self.withdrawn = withdrawn;
         self.announce();
         self.tier.catch_up(&mut self.pools, PATIENCE);
-        Ok(logged(vec![match withdrawn {
-            true if T::ROLE != Role::Balancer => {
-                "withdrawn: not ready; clients are still served".into()
-            }
-            false if T::ROLE != Role::Balancer => "no longer withdrawn".into(),
-            true => "withdrawn: not ready, and no VIP is announced; forwarding goes on".into(),
-            false => "announcing each VIP while its service is ready".into(),
-        }]))
+        Ok(self.record(
+            caller,
+            vec![match withdrawn {
+                true if T::ROLE != Role::Balancer => {
+                    "withdrawn: not ready; clients are still served".into()
+                }
+                false if T::ROLE != Role::Balancer => "no longer withdrawn".into(),
+                true => "withdrawn: not ready, and no VIP is announced; forwarding goes on".into(),
+                false => "announcing each VIP while its service is ready".into(),
+            }],
+        ))
     }
 
     pub(super) fn reload(&mut self) {
@@ -89,13 +100,60 @@ impl<T: Tier> Daemon<T> {
         };
         let outcome = (|| -> Result<_> {
             let rebased = self.desired.reload(Source::read(&path)?)?;
-            Ok(self.replace(rebased, false)?)
+            let changes = self.replace(rebased)?;
+            Ok(self.record(&Caller::Signal, changes))
         })();
         match outcome {
             Ok(changes) if changes.is_empty() => info!("reloaded {path:?}: nothing to change"),
             Ok(_) => info!("reloaded {path:?}"),
             Err(error) => error!("reload refused, and nothing changed: {error:#}"),
         }
+    }
+
+    /// Every change that was made passes through here.
+    pub(super) fn record(&mut self, caller: &Caller, changes: Vec<String>) -> Vec<String> {
+        let by = caller.to_string();
+        changes.iter().for_each(|change| info!(kind = "change", by, "{change}"));
+        changes
+    }
+
+    /// The change to each pool.
+    fn spell_out(&self, editing: &Editing) -> Result<Vec<(String, Change)>, Refusal> {
+        let in_each = |pools: Vec<String>, change: &Change| {
+            pools.into_iter().map(|pool| (pool, change.clone())).collect()
+        };
+        Ok(match editing {
+            Editing::Backend(selection, change) => in_each(self.pools_of(selection)?, change),
+            Editing::Drain(selection) => {
+                let drain = |pool: String| {
+                    let address = selection.address.clone();
+                    let deadline = self.drain_deadline(&pool, &address);
+                    (pool, Change::Drain { address, deadline })
+                };
+                self.pools_of(selection)?.into_iter().map(drain).collect()
+            }
+            Editing::Remove { selection, .. } => {
+                // It may be gone already, or be finishing in a pool that has left the config.
+                let pools = match &selection.pool {
+                    Some(pool) if self.pools.is_retired(pool) => Vec::new(),
+                    _ => self.pools_of(selection).unwrap_or_default(),
+                };
+                in_each(pools, &Change::Remove(selection.address.clone()))
+            }
+            Editing::SetBackends { pool, backends } => {
+                vec![(pool.clone(), Change::SetBackends(backends.clone()))]
+            }
+        })
+    }
+
+    fn drain_deadline(&self, pool: &str, address: &BackendAddress) -> SystemTime {
+        let settings = self.desired.config().pools.get(pool);
+        let timeout = settings.map(|pool| pool.drain_timeout).unwrap_or_default();
+        let earlier = self.desired.members(pool).iter().filter(|member| {
+            address.means(&member.endpoint.into()) || member.name.as_ref() == Some(address)
+        });
+        let deadlines = earlier.map(|member| member.drain_deadline);
+        deadlines.min().flatten().unwrap_or(SystemTime::now() + timeout)
     }
 
     fn pools_of(&self, Selection { pool, address }: &Selection) -> Result<Vec<String>, Refusal> {
@@ -111,15 +169,29 @@ impl<T: Tier> Daemon<T> {
         Ok(pools)
     }
 
-    /// `cut` loses its flows, wherever it is no member once the changes are made.
-    fn edit(&mut self, changes: Vec<(String, Change)>, cut: Option<&Selection>) -> Outcome {
-        let (mut edits, mut edited, mut lines) = (Vec::new(), Vec::new(), Vec::new());
-        for (pool, change) in changes {
+    fn edit(&mut self, editing: &Editing) -> Outcome {
+        let (edits, mut lines) = self.edit_desired(editing)?;
+        if !edits.is_empty()
+            && let Err(refusal) = self.save(self.desired.state().clone())
+        {
+            self.undo(edits);
+            return Err(refusal);
+        }
+        lines.extend(self.forward_edits(edits, editing.cut())?);
+        Ok(lines)
+    }
+
+    /// Changes `desired` alone, all or nothing. Returns what to undo, and what to report.
+    pub(super) fn edit_desired(
+        &mut self,
+        editing: &Editing,
+    ) -> Result<(Vec<Edit>, Vec<String>), Refusal> {
+        let (mut edits, mut lines) = (Vec::new(), Vec::new());
+        for (pool, change) in self.spell_out(editing)? {
             let line = format!("pool {pool}: {}", describe(&change));
             match self.desired.change(&pool, change) {
                 Ok(edit) if edit.changed => {
                     edits.push(edit);
-                    edited.push(pool);
                     lines.push(line);
                 }
                 Ok(_) => {}
@@ -129,41 +201,48 @@ impl<T: Tier> Daemon<T> {
                 }
             }
         }
-        if !edits.is_empty()
-            && let Err(refusal) = self.save(self.desired.state().clone())
-        {
-            self.undo(edits);
-            return Err(refusal);
-        }
+        Ok((edits, lines))
+    }
 
+    /// Carries edits through to forwarding, or undoes them. Reports the flows that it cut.
+    pub(super) fn forward_edits<'a>(
+        &mut self,
+        edits: Vec<Edit>,
+        cuts: impl IntoIterator<Item = &'a Selection>,
+    ) -> Outcome {
         let mut checkpoint = Checkpoint::default();
-        for pool in &edited {
+        for Edit { pool, .. } in &edits {
             self.pools.record(pool, &mut checkpoint);
             self.pools.follow_members(pool, &mut self.desired, Instant::now());
         }
-        if let Some(selection) = cut {
-            lines.extend(self.pools.cut(selection, &mut checkpoint));
-        }
-        if edited.iter().any(|pool| self.waits_only_for_roads(pool)) {
+        let lines = cuts.into_iter().flat_map(|cut| self.pools.cut(cut, &mut checkpoint)).collect();
+        if edits.iter().any(|edit| self.waits_only_for_roads(&edit.pool)) {
             self.tier.catch_up(&mut self.pools, ROAD_PATIENCE);
         }
         if let Err(error) = self.settle() {
             self.undo(edits);
             return Err(self.roll_back(checkpoint, error));
         }
-        Ok(logged(lines))
+        Ok(lines)
     }
 
-    fn replace(&mut self, Rebased { desired, lapsed }: Rebased, dry_run: bool) -> Outcome {
+    /// Says what a new config would change, or why it cannot work here.
+    pub(super) fn review(&self, Rebased { desired, lapsed }: &Rebased) -> Outcome {
         self.tier.admit(desired.config()).map_err(|error| Refusal::NotNow(format!("{error:#}")))?;
         let difference = config::diff(self.desired.config(), desired.config()).to_string();
-        let lapsed = lapsed.into_iter().map(|lapse| format!("- {lapse}"));
-        let lines = difference.lines().map(String::from).chain(lapsed).collect();
-        if dry_run {
-            return Ok(lines);
-        }
-        self.save(desired.state().clone())?;
+        let lapsed = lapsed.iter().map(|lapse| format!("- {lapse}"));
+        Ok(difference.lines().map(String::from).chain(lapsed).collect())
+    }
 
+    fn replace(&mut self, rebased: Rebased) -> Outcome {
+        let lines = self.review(&rebased)?;
+        self.save(rebased.desired.state().clone())?;
+        self.forward_config(rebased.desired)?;
+        Ok(lines)
+    }
+
+    /// Carries a new config through to forwarding, or goes back to the old one.
+    pub(super) fn forward_config(&mut self, desired: Desired) -> Result<(), Refusal> {
         let checkpoint = self.pools.checkpoint(desired.config());
         let previous = std::mem::replace(&mut self.desired, desired);
         self.announced_open = None;
@@ -175,11 +254,11 @@ impl<T: Tier> Daemon<T> {
             self.desired = previous;
             return Err(self.roll_back(checkpoint, error));
         }
-        Ok(logged(lines))
+        Ok(())
     }
 
     /// A busy disk holds up the next request, but not the news of a failed check.
-    fn save(&mut self, state: State) -> Result<(), Refusal> {
+    pub(super) fn save(&mut self, state: State) -> Result<(), Refusal> {
         let store = self.store.clone();
         let mut saving = spawn_blocking(move || store.save(&state));
         let saved = wait(async {
@@ -205,7 +284,7 @@ impl<T: Tier> Daemon<T> {
         backends.any(|backend| self.tier.is_pending(backend.endpoint().ip))
     }
 
-    fn undo(&mut self, edits: Vec<Edit>) {
+    pub(super) fn undo(&mut self, edits: Vec<Edit>) {
         edits.into_iter().rev().for_each(|edit| self.desired.undo(edit));
     }
 
@@ -250,9 +329,4 @@ fn describe(change: &Change) -> String {
         Change::Reset(address) => format!("dropped the overrides of {address}"),
         Change::SetBackends(backends) => format!("replaced the backends; now {}", backends.len()),
     }
-}
-
-fn logged(lines: Vec<String>) -> Vec<String> {
-    lines.iter().for_each(|line| info!("{line}"));
-    lines
 }

@@ -2,7 +2,7 @@
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::Daemon;
+use super::{Caller, Daemon, Order, Tier, change::Outcome};
 
 /// Callers wait their turn beyond this many.
 const QUEUE: usize = 64;
@@ -50,6 +50,13 @@ impl<T: 'static> Handle<T> {
     /// Waits until the daemon has finished stopping.
     pub async fn stopped(&self) {
         self.0.closed().await;
+    }
+}
+
+impl<T: Tier> Handle<T> {
+    /// Returns once the change is stored and forwarding, with a line for each thing that changed.
+    pub async fn order(&self, order: Order, caller: Caller) -> Outcome {
+        self.ask(move |daemon| daemon.carry_out(order, &caller)).await
     }
 }
 

@@ -3,6 +3,7 @@
 //! [`Daemon`] keeps the config, its overrides and the pools. A [`Tier`] carries out what the
 //! pools decide; [`xdp::Xdp`] is the one that drives the XDP program.
 
+mod caller;
 mod change;
 mod handle;
 mod memory;
@@ -19,7 +20,8 @@ use std::{
 };
 
 use anyhow::Result;
-pub use change::Selection;
+pub use caller::Caller;
+pub use change::{Editing, Order, Selection};
 pub use handle::{Handle, Refusal};
 pub use pools::{Pools, Reach};
 pub use report::Idleness;
@@ -123,7 +125,13 @@ impl<T: Tier> Daemon<T> {
     }
 
     /// Ends the daemon once the request in hand is answered.
-    pub fn stop(&mut self, exit: Exit) {
+    pub fn stop(&mut self, exit: Exit, caller: &Caller) {
+        let verb = match exit {
+            Exit::Detach => "detach",
+            Exit::Leave => "stop",
+            Exit::Upgrade => "upgrade",
+        };
+        self.record(caller, vec![format!("told to {verb}")]);
         self.exit = Some(exit);
     }
 

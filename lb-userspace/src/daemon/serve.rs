@@ -16,7 +16,7 @@ use tokio::{
 };
 use tracing::{error, info};
 
-use super::{Daemon, Handle, Installed, Tier, handle::Request};
+use super::{Caller, Daemon, Handle, Installed, Tier, handle::Request};
 use crate::{
     api,
     config::{Desired, Role},
@@ -122,8 +122,8 @@ impl<T: Tier> Daemon<T> {
                 }
                 Some(()) = OptionFuture::from(wake.map(|at| sleep_until(at.into()))) => {}
                 _ = signals.hangup.recv() => self.reload(),
-                _ = signals.interrupt.recv() => self.stop(Exit::Detach),
-                _ = signals.terminate.recv() => self.stop(Exit::Leave),
+                _ = signals.interrupt.recv() => self.stop(Exit::Detach, &Caller::Signal),
+                _ = signals.terminate.recv() => self.stop(Exit::Leave, &Caller::Signal),
             }
         }
     }

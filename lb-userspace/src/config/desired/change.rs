@@ -47,7 +47,7 @@ pub struct Edit {
     pub changed: bool,
     /// The members that it named, before or after; for `SetBackends`, those that left.
     pub endpoints: Vec<Endpoint>,
-    pool: String,
+    pub pool: String,
     overrides: PoolOverrides,
     answers: Option<BTreeMap<BackendAddress, Vec<Resolved>>>,
 }
