@@ -70,6 +70,17 @@ impl FlowEntry {
         self.state() & 1 != 0
     }
 
+    /// An open connection's entry as a guess: one of several, in neighbouring buckets, that
+    /// a resized table starts with. Its next packet turns the right one back.
+    pub fn as_guess(self) -> Self {
+        let state = if self.state() == state::TCP_OPEN { state::TCP_ADOPTED } else { self.state() };
+        Self::new(self.hash(), self.backend(), state, self.0 as u32)
+    }
+
+    pub fn is_guess(self) -> bool {
+        self.state() == state::TCP_ADOPTED
+    }
+
     /// `None` once it has expired.
     #[inline(always)]
     pub fn seconds_left(self, now: u32) -> Option<u32> {

@@ -43,6 +43,8 @@ pub mod phase {
     pub const ESTABLISHED: u64 = 2;
     pub const CLIENT_DONE: u64 = 4;
     pub const BACKEND_DONE: u64 = 8;
+    /// Until the backend speaks again, which shows that the reset was stray or forged.
+    pub const RESET: u64 = 16;
 }
 
 /// From the top: a tag (22 bits), the time in seconds (8), a road (4), and its target (30).

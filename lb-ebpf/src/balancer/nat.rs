@@ -160,20 +160,20 @@ fn note_packet(job: Job, is_from_client: bool) {
         }
         if !tcp::opens(flags) {
             phase |= (phase & phase::REPLIED) * phase::ESTABLISHED;
-        } else if phase & CLOSED != 0 {
+        } else if phase & (CLOSED | phase::RESET) != 0 {
             phase = 0;
         }
     } else {
-        phase |= phase::REPLIED;
+        phase = phase & !phase::RESET | phase::REPLIED;
     }
     if flags & tcp::RST != 0 {
-        phase |= CLOSED;
+        phase |= phase::RESET;
     } else if flags & tcp::FIN != 0 {
         phase |= if is_from_client { phase::CLIENT_DONE } else { phase::BACKEND_DONE };
     }
     let seconds = if packet.flow.protocol != protocol::TCP.into() {
         maps::constants().udp_seconds
-    } else if phase & CLOSED == CLOSED {
+    } else if phase & CLOSED == CLOSED || phase & phase::RESET != 0 {
         CLOSED_SECONDS
     } else if phase & phase::ESTABLISHED == 0 {
         UNANSWERED_SECONDS

@@ -158,7 +158,7 @@ pub fn file_names(folder: &Path) -> Result<Vec<String>> {
 }
 
 /// An entry does not hold its keyed hash, but its bucket bounds that. So it goes into every
-/// new bucket within those bounds; the copies that no packet finds expire.
+/// new bucket within those bounds; sweeps remove the wrong guesses.
 fn copy_flows(former: &[Bucket], maps: &Maps, now: u32) {
     let first_hash = |bucket: usize| ((bucket as u64) << 32).div_ceil(former.len() as u64);
     let new_bucket = |hash: u64| slot(hash as u32, maps.flows.len() as u32) as usize;
@@ -168,6 +168,7 @@ fn copy_flows(former: &[Bucket], maps: &Maps, now: u32) {
                 continue;
             }
             let bounds = new_bucket(first_hash(number))..=new_bucket(first_hash(number + 1) - 1);
+            let entry = if bounds.start() == bounds.end() { entry } else { entry.as_guess() };
             for target in &maps.flows[bounds] {
                 if !target.iter().any(|cell| FlowEntry(cell.get()).hash() == entry.hash()) {
                     target.iter().any(|cell| cell.replace(0, entry.0));

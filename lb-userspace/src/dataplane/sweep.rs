@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use lb_common::{
-    flows::{FlowEntry, UNCONFIRMED_SECONDS, state},
+    flows::{BUCKET_ENTRIES, Bucket, FlowEntry, UNCONFIRMED_SECONDS, state},
     hash::slot,
     maps::{BACKEND_CAPACITY, Backend, POOL_CAPACITY},
 };
@@ -99,7 +99,7 @@ impl Sweep {
     fn visit_entries(&mut self, maps: &Maps, now: u32) -> Vec<Tally> {
         let mut tallies = vec![Tally::default(); BACKEND_CAPACITY];
         let backends = &maps.control().backends;
-        for bucket in maps.flows.iter().filter(|bucket| !is_blank(bucket)) {
+        for (number, bucket) in maps.flows.iter().enumerate().filter(|(_, it)| !is_blank(it)) {
             for cell in bucket {
                 let entry = FlowEntry(cell.get());
                 if entry.0 == 0 {
@@ -110,6 +110,9 @@ impl Sweep {
                     cell.replace(entry.0, 0);
                     continue;
                 };
+                if entry.is_guess() && !resolve_guesses(&maps.flows, number, entry) {
+                    continue;
+                }
                 tallies[usize::from(entry.backend())].add(entry, left, maps.constants.udp_seconds);
                 if let Some(table) = &mut self.tables[usize::from(pool)]
                     && entry.state() != state::AFFINITY
@@ -168,6 +171,27 @@ impl Census {
     }
 }
 
-fn is_blank(bucket: &lb_common::flows::Bucket) -> bool {
-    lb_common::shared::Shared::snapshot(bucket) == [0; lb_common::flows::BUCKET_ENTRIES]
+/// Whether this guess, in bucket `number`, is the one to count for its flow. The first of
+/// a run removes them all once a packet has shown which was right.
+fn resolve_guesses(flows: &[Bucket], number: usize, guess: FlowEntry) -> bool {
+    let twin_in = |number: usize| {
+        let mut entries = flows.get(number)?.iter().map(|cell| (cell, FlowEntry(cell.get())));
+        entries.find(|(_, entry)| entry.0 != 0 && entry.hash() == guess.hash())
+    };
+    let before = number.checked_sub(1).and_then(twin_in);
+    if before.is_some_and(|(_, entry)| entry.is_guess()) {
+        return false;
+    }
+    let run = || (number..).map_while(twin_in);
+    if before.is_none() && run().all(|(_, entry)| entry.is_guess()) {
+        return true;
+    }
+    for (cell, entry) in run().filter(|(_, entry)| entry.is_guess()) {
+        cell.replace(entry.0, 0);
+    }
+    false
+}
+
+fn is_blank(bucket: &Bucket) -> bool {
+    lb_common::shared::Shared::snapshot(bucket) == [0; BUCKET_ENTRIES]
 }

@@ -65,7 +65,10 @@ fn flows_and_nat_sessions_survive_a_change_of_table_size() {
 
     rig.node = node(13_000, 1100);
     rig.reconfigure(&config(2));
+    assert_eq!(rig.sweep().total(), 400, "each flow counts once, however many guesses it has");
     assert_all_kept(&rig, "grown");
+    rig.sweep();
+    assert_eq!(rig.sweep().total(), 400, "no wrong guess is left");
 
     // Back at the size in which they began, no two sessions collide.
     rig.node = node(3000, 300);
