@@ -157,6 +157,7 @@ impl Listen {
     pub const FLOW_SLOTS: u8 = 8;
     /// Every flow in a settled slot is with that backend.
     pub const HASHED: u8 = 16;
+    pub const HAND_OFF: u8 = 32;
 
     #[inline(always)]
     pub fn has(&self, flag: u8) -> bool {

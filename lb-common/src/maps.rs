@@ -69,6 +69,7 @@ pub struct Constants {
 pub struct Span(u64);
 
 impl Span {
+    #[inline(always)]
     pub fn new(start: u32, len: u32) -> Self {
         Self(u64::from(start) | u64::from(len) << 32)
     }
@@ -108,8 +109,12 @@ pub struct Pool {
     pub senders: Shared<Span>,
     /// Sorted pairs of a hand-off slot, and a backend that may hold connections in it.
     pub holders: Shared<Span>,
+    /// Backends that report. Any may hold a connection that is newer than its report.
+    pub reporters: Shared<Span>,
     /// Backends that report nothing, and so may hold any connection.
     pub unreported: Shared<Span>,
+    /// Like `holders`, for backends that have stopped answering.
+    pub silent: Shared<Span>,
     pub scheduler: Shared<u64>,
 }
 
@@ -272,10 +277,14 @@ pub enum Spending {
     Adopt,
     TooBig,
     SlowPath,
+    /// Trips to backends that have not reported a segment's slot.
+    Canvass,
+    /// The same for a segment that has found no holder before.
+    CanvassAgain,
 }
 
 impl Spending {
-    pub const COUNT: usize = 6;
+    pub const COUNT: usize = 8;
 
     /// For each CPU.
     #[inline(always)]
@@ -283,6 +292,7 @@ impl Spending {
         match self {
             Self::Open | Self::Close | Self::Adopt => 250_000,
             Self::Refresh | Self::SlowPath => 100_000,
+            Self::Canvass | Self::CanvassAgain => 20_000,
             Self::TooBig => 10_000,
         }
     }

@@ -65,7 +65,10 @@ pub struct Packet {
     pub best: u32,
     /// In a hand-off, the backend that handed it back.
     pub sender: u16,
-    pub padding: u16,
+    /// Its backend is to be found by hand-off.
+    pub needs_holder: u8,
+    /// It is known not to be for a backend on this host.
+    pub is_disowned: u8,
 }
 
 /// Values of [`Packet::order`].

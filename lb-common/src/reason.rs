@@ -71,7 +71,7 @@ reasons! {
     Dropped NoBackend "no_backend" "no backend of the pool takes new flows",
     Dropped NoRoad "no_road" "no next hop is known for its backend",
     Dropped NotServing "not_serving" "an echo request to a VIP that cannot serve",
-    Dropped TooBigUntold "too_big_untold" "too big, and past the rate limit on errors or itself an error",
+    Dropped TooBigUntold "too_big_untold" "too big, and handed back, itself an error or past the rate limit on errors",
     Dropped SlowPathFull "slow_path_full" "past the slow path's rate limit, or no daemon is reading",
     Dropped NatExhausted "nat_exhausted" "no NAT port is free towards its backend",
     Dropped NatUnknown "nat_unknown" "it belongs to no NAT flow and cannot start one",

@@ -5,7 +5,7 @@ use aya_ebpf::{
     bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV, BPF_TCP_TIME_WAIT},
     helpers::{bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie},
 };
-use lb_common::hash::Flow;
+use lb_common::{agent::Promise, hash::Flow};
 
 use crate::{frame::Window, headers::tcp};
 
@@ -86,6 +86,12 @@ impl Socket {
         }
     }
 
+    /// Whether an ICMP error about its flow is this host's.
+    #[inline(always)]
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::Connected | Self::HalfOpen)
+    }
+
     /// Whether a segment that opens no connection is this host's. `fits` says whether it
     /// acknowledges the latest SYN or FIN that the host sent in its flow, if that is known.
     ///
@@ -116,6 +122,11 @@ impl Segment {
     #[inline(always)]
     pub fn acknowledgement(&self) -> u32 {
         u32::from_be(self.0[2])
+    }
+
+    #[inline(always)]
+    pub fn fits(&self, promise: Promise) -> bool {
+        !self.has(tcp::ACK) || self.acknowledgement() == promise.acknowledgement
     }
 
     /// With options.

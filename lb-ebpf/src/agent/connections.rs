@@ -33,10 +33,9 @@ pub fn receive(ctx: &TcContext, flow: &Flow, segment: &Segment) -> bool {
     let Some(promise) = unsafe { PROMISES.get(flow) }.copied() else {
         return socket.keeps(segment, None);
     };
-    let acknowledges = segment.has(tcp::ACK);
-    let fits = !acknowledges || segment.acknowledgement() == promise.acknowledgement;
+    let fits = segment.fits(promise);
     // Only a finished handshake earns an entry, so a SYN flood fills nothing that matters.
-    if fits && acknowledges && promise.is_translated != 0 {
+    if fits && segment.has(tcp::ACK) && promise.is_translated != 0 {
         let connection = Translated {
             seen: now(),
             opening: promise.acknowledgement,
@@ -65,10 +64,7 @@ pub fn send(ctx: &TcContext, flow: &Flow, segment: &Segment, payload_length: u32
 /// Whether an ICMP error about `flow` is this host's.
 #[inline(never)]
 pub fn holds(ctx: &TcContext, flow: &Flow) -> bool {
-    match Socket::find(ctx, flow, &Segment::default()) {
-        Socket::Connected | Socket::HalfOpen => true,
-        _ => TRANSLATED.get_ptr(flow).is_some(),
-    }
+    Socket::find(ctx, flow, &Segment::default()).is_open() || TRANSLATED.get_ptr(flow).is_some()
 }
 
 /// Whether the SYN being sent comes from a socket that `flow` does not lead to.

@@ -11,7 +11,7 @@ use lb_common::{
 };
 use lb_ebpf::headers::tcp;
 
-use crate::{flow_table, general::Job, maps, schedule};
+use crate::{flow_table, general::Job, hand_off, maps, schedule};
 
 /// Sets `packet.backend`, or ends the packet's way with a reason.
 #[inline(always)]
@@ -25,10 +25,20 @@ pub fn backend(ctx: *mut aya_ebpf::bindings::xdp_md, job: Job) -> Option<Reason>
         note_quic_flow(job);
         return None;
     }
-    if packet.listen.has(Listen::FLOW_TABLE) && !follow_entry(job) {
+    if uses_flow_table(job) && !follow_entry(job) && packet.listen.has(Listen::FLOW_TABLE) {
         start_flow(job);
     }
+    hand_off::check_first_choice(ctx, job);
     None
+}
+
+/// Agents cannot hand back later fragments, so those reach a holder only by what the table
+/// has learnt from a first one. It does that even for a service that keeps no other state.
+#[inline(always)]
+pub fn uses_flow_table(job: Job) -> bool {
+    let packet = job.packet();
+    packet.listen.has(Listen::FLOW_TABLE)
+        || packet.ip.has(Headers::FIRST_FRAGMENT) && hand_off::applies(job)
 }
 
 /// Finds the flow's pool and slot, and makes the slot's owner its backend for now.

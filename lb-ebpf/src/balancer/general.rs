@@ -21,7 +21,7 @@ use lb_ebpf::{
     verifier::{copy, forget, opaque},
 };
 
-use crate::{choose, fragments, host, icmp, maps, nat, punt, tunnel};
+use crate::{choose, fragments, hand_off, host, icmp, maps, nat, punt, tunnel};
 
 /// What every stage needs, small enough to pass in registers.
 #[derive(Clone, Copy)]
@@ -108,6 +108,10 @@ fn decide(ctx: *mut xdp_md, job: Job) -> Reason {
             None => host::receive(ctx, job),
         }
     };
+    let reason = match reason {
+        None if packet.needs_holder != 0 => hand_off::try_next(ctx, job),
+        reason => reason,
+    };
     if let Some(reason) = reason {
         fragments::remember_first(job, reason);
         return reason;
@@ -124,7 +128,7 @@ fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
     let jiffies = maps::jiffies();
     packet.jiffy = jiffies as u32;
     packet.now = maps::seconds(jiffies);
-    (packet.is_error, packet.pass_too, packet.tries) = (0, 0, 0);
+    (packet.is_error, packet.pass_too, packet.tries, packet.needs_holder) = (0, 0, 0, 0);
 
     let Some(ethernet) = Frame::xdp(&context).window::<18>(0) else {
         return Some(Reason::NotForService);

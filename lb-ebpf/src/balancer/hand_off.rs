@@ -1,24 +1,25 @@
 //! Sends a packet that an agent handed back to the next backend that may hold its connection.
 //!
-//! The candidates are the slot's owner, the holders of its hand-off slot, then the backends
-//! that report nothing. The packet itself carries how many it has passed.
+//! The candidates are the slot's owner, the holders of its hand-off slot, every other backend
+//! that reports, those that do not, and last the holders that have stopped answering. The packet
+//! itself carries how many it has passed.
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use lb_common::{
     flows::{FlowEntry, state},
     hash::mix,
     index::Listen,
-    maps::{Spending, UNSETTLED, short_hash},
+    maps::{Span, Spending, UNSETTLED, short_hash},
     packet::Headers,
     reason::Reason,
     wire::{Forward, Try, protocol},
 };
-use lb_ebpf::frame::Frame;
+use lb_ebpf::{frame::Frame, headers::tcp};
 
 use crate::{
     choose, flow_table,
     general::{self, Job},
-    maps,
+    local, maps,
     schedule::COLLISIONS,
 };
 
@@ -26,6 +27,26 @@ use crate::{
 const PATIENCE_SECONDS: u32 = 6;
 const FORGOTTEN_AFTER_SECONDS: u32 = 130;
 const UDP_AND_GUE: u32 = 12;
+/// The owner, the sender, and this host in either family.
+const MOST_PASSED_OVER: u64 = 4;
+
+#[inline(always)]
+pub fn applies(job: Job) -> bool {
+    let packet = job.packet();
+    packet.listen.has(Listen::HAND_OFF) && packet.flow.protocol == protocol::TCP.into()
+}
+
+/// Starts a search where no agent will: if the slot has no owner, or the backend is this host.
+#[inline(never)]
+pub fn check_first_choice(ctx: *mut xdp_md, job: Job) {
+    let packet = job.packet();
+    if !applies(job) || packet.is_error == 0 && tcp::opens(packet.ip.control) {
+        return;
+    }
+    if packet.backend == 0 || local::is_this_host(job, packet.backend) && local::disowns(ctx, job) {
+        (packet.sender, packet.needs_holder) = (packet.backend, 1);
+    }
+}
 
 #[inline(always)]
 pub fn is_handed_back(job: Job) -> bool {
@@ -35,9 +56,9 @@ pub fn is_handed_back(job: Job) -> bool {
         && Try::from_port(ip.flow.ports as u16).is_handed_back()
 }
 
-/// `None` if `packet.backend` is the next to try.
+/// Unwraps a packet that was handed back. `None` if it may go on.
 #[inline(always)]
-pub fn try_next(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
+pub fn take_back(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
     let packet = job.packet();
     if !unwrap(ctx, job) || general::classify(ctx, job).is_some() || !general::find_listen(job) {
         return Some(Reason::NotForService);
@@ -49,17 +70,59 @@ pub fn try_next(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
         return Some(Reason::Stranger);
     }
     choose::find_owner(job);
-    if find_candidate(job) {
+    if packet.listen.has(Listen::HAND_OFF) {
+        packet.needs_holder = 1;
+    } else {
+        insist(job);
+    }
+    None
+}
+
+/// `None` if `packet.backend` is the next to try.
+#[inline(always)]
+pub fn try_next(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
+    let packet = job.packet();
+    packet.is_disowned = local::disowns(ctx, job).into();
+    if find_candidate(ctx, job) {
         packet.tunnel_port = Try::retry(packet.tries).port();
         learn(job);
-        return None;
+        return make_do_if_too_big(job);
+    }
+    if packet.sender == 0 {
+        return Some(Reason::NoBackend);
     }
     // A report that names the holder may still be on its way.
     if !has_missed_for_long(ctx, job) {
         return Some(Reason::NoHolder);
     }
+    insist(job);
+    None
+}
+
+/// Has the sender deliver the packet.
+#[inline(always)]
+fn insist(job: Job) {
+    let packet = job.packet();
     (packet.backend, packet.tunnel_port) = (packet.sender, Try::last().port());
     packet.tries |= 1;
+}
+
+/// A packet that came back shows no way to its client, so it can draw no too-big error.
+#[inline(never)]
+fn make_do_if_too_big(job: Job) -> Option<Reason> {
+    let packet = job.packet();
+    let road = maps::road(job.control, packet.backend);
+    let length = packet.ip.length + Forward::Gue.overhead(road.ipv6 != 0);
+    let came_back = packet.sender != 0 && !local::is_this_host(job, packet.sender);
+    if road.link.mtu == 0 || length <= road.link.mtu || !came_back {
+        return None;
+    }
+    if choose::uses_flow_table(job) {
+        // Its retransmission goes straight to the candidate, and is split or answered then.
+        return Some(Reason::TooBigUntold);
+    }
+    // The sender returns it again, and the search goes on past this candidate.
+    packet.backend = packet.sender;
     None
 }
 
@@ -77,7 +140,7 @@ fn unwrap(ctx: *mut xdp_md, job: Job) -> bool {
     // An echo would be answered, not classified, so only what agents hand back goes on.
     (is_ipv6 || gue.get::<u32>(0) == u32::from(protocol::IPV4) << 8)
         && general::read_ip(ctx, packet.ip.transport + UDP_AND_GUE, is_ipv6, &mut packet.ip)
-        && !packet.ip.has(Headers::MALFORMED | Headers::FRAGMENT)
+        && !packet.ip.has(Headers::MALFORMED | Headers::LATER_FRAGMENT)
         && packet.ip.start + packet.ip.length <= outer_end
         && (packet.ip.flow.protocol == protocol::TCP.into()
             || lb_ebpf::headers::icmp::is_error(&packet.ip))
@@ -108,60 +171,83 @@ fn is_sender_in(job: Job, pool: u16) -> bool {
 
 /// Moves `packet.tries` past the next candidate, and makes that `packet.backend`.
 #[inline(never)]
-fn find_candidate(job: Job) -> bool {
+fn find_candidate(ctx: *mut xdp_md, job: Job) -> bool {
     let packet = job.packet();
     if packet.tries == 0 {
         packet.tries = 1;
-        if packet.owner != 0 && packet.owner != packet.sender {
+        if packet.owner != 0 && !is_ruled_out(job, packet.owner) {
             return true;
         }
     }
     // `packet.position` counts the candidates of earlier lists that are still to skip.
     packet.position = u32::from(packet.tries) - 1;
-    let is_found = job.any_pool(|pool| next_holder(job, pool))
-        || job.any_pool(|pool| next_unreported(job, pool));
+    let lists = |pool| maps::pool(job.control, pool);
+    let is_found = job.any_pool(|pool| next_holder(job, lists(pool).holders.get()))
+        || job.any_pool(|pool| next_reporter(ctx, job, lists(pool).reporters.get()))
+        || job.any_pool(|pool| next_in(job, lists(pool).unreported.get(), 1))
+        || job.any_pool(|pool| next_holder(job, lists(pool).silent.get()));
     is_found && packet.tries <= Try::MAX
 }
 
-#[inline(never)]
-fn next_holder(job: Job, pool: u16) -> bool {
-    let pairs = maps::pool(job.control, pool).holders.get();
+#[inline(always)]
+fn next_holder(job: Job, pairs: Span) -> bool {
     let slot = job.packet().hash >> 16;
     let first = maps::first_pair_from(pairs, slot);
     let count = maps::first_pair_from(pairs, slot + 1) - first;
-    next_in(job, pairs.start() + first * 2 + 1, count, 2)
+    next_in(job, Span::new(pairs.start() + first * 2 + 1, count), 2)
+}
+
+/// Finds what no report can name: a connection that has just opened, a SYN cookie, anything
+/// while no daemon runs. Any stray segment gets this far, so the trips come out of a budget,
+/// and a flood of new segments leaves that of retransmissions alone.
+#[inline(always)]
+fn next_reporter(ctx: *mut xdp_md, job: Job, reporters: Span) -> bool {
+    let packet = job.packet();
+    if packet.position == 0 && !pay_for_canvass(ctx, job, reporters.len()) {
+        packet.tries = packet.tries.wrapping_add(reporters.len() as u16);
+        return false;
+    }
+    next_in(job, reporters, 1)
 }
 
 #[inline(never)]
-fn next_unreported(job: Job, pool: u16) -> bool {
-    let list = maps::pool(job.control, pool).unreported.get();
-    next_in(job, list.start(), list.len(), 1)
+fn pay_for_canvass(ctx: *mut xdp_md, job: Job, trips: u32) -> bool {
+    let spend = |spending| maps::spend_many(job.cpu, spending, job.packet().jiffy, trips);
+    spend(Spending::Canvass)
+        || missed_for(ctx, job, false).is_some() && spend(Spending::CanvassAgain)
 }
 
-/// Takes the next of `count` backends, passing over the two that were tried already.
-#[inline(always)]
-fn next_in(job: Job, first_cell: u32, count: u32, stride: u32) -> bool {
+/// Takes the next of `list.len()` backends that lie `stride` cells apart.
+#[inline(never)]
+fn next_in(job: Job, list: Span, stride: u32) -> bool {
     let packet = job.packet();
-    for _ in 0..3 {
-        if packet.position >= count {
+    for _ in 0..=MOST_PASSED_OVER {
+        lb_ebpf::verifier::forget();
+        if packet.position >= list.len() {
             break;
         }
-        packet.backend = maps::read_cell(first_cell + packet.position * stride);
+        packet.backend = maps::read_cell(list.start() + packet.position * stride);
         packet.position += 1;
         packet.tries += 1;
-        if packet.backend != packet.sender && packet.backend != packet.owner {
+        if packet.backend != packet.owner && !is_ruled_out(job, packet.backend) {
             return true;
         }
     }
-    packet.position = packet.position.saturating_sub(count);
+    packet.position = packet.position.saturating_sub(list.len());
     false
+}
+
+#[inline(always)]
+fn is_ruled_out(job: Job, backend: u16) -> bool {
+    let packet = job.packet();
+    backend == packet.sender || packet.is_disowned != 0 && local::is_this_host(job, backend)
 }
 
 /// Points the flow's entry at the candidate, so that the search ends with it right.
 #[inline(never)]
 fn learn(job: Job) {
     let packet = job.packet();
-    if !packet.listen.has(Listen::FLOW_TABLE) || packet.is_error != 0 || !job.may_write() {
+    if !choose::uses_flow_table(job) || packet.is_error != 0 || !job.may_write() {
         return;
     }
     let old = FlowEntry(flow_table::find(job, &packet.flow, packet.hash));
@@ -175,23 +261,29 @@ fn learn(job: Job) {
     }
 }
 
-/// Misses are kept by segment, so a connection that has moved on starts afresh.
-#[inline(never)]
-fn has_missed_for_long(ctx: *mut xdp_md, job: Job) -> bool {
+/// The seconds since this segment first found no holder. Misses are kept by segment, so a
+/// connection that has moved on starts afresh.
+#[inline(always)]
+fn missed_for(ctx: *mut xdp_md, job: Job, misses_now: bool) -> Option<u32> {
     let packet = job.packet();
-    let Some(tcp) = Frame::xdp(&XdpContext::new(ctx)).window::<12>(packet.ip.transport) else {
-        return false;
-    };
+    let tcp = Frame::xdp(&XdpContext::new(ctx)).window::<12>(packet.ip.transport)?;
     if packet.is_error != 0 {
-        return false;
+        return None;
     }
     let hash = mix(mix(packet.flow.keyed_hash(maps::constants().secret) ^ tcp.get::<u64>(4)));
     let cell = &job.control.misses[usize::from(hash as u16)];
     let miss = cell.get();
     let age = packet.now.wrapping_sub(miss as u32);
-    if miss >> 32 != hash >> 32 || age > FORGOTTEN_AFTER_SECONDS {
-        cell.set(hash >> 32 << 32 | u64::from(packet.now));
-        return false;
+    if miss >> 32 == hash >> 32 && age <= FORGOTTEN_AFTER_SECONDS {
+        return Some(age);
     }
-    age >= PATIENCE_SECONDS
+    if misses_now {
+        cell.set(hash >> 32 << 32 | u64::from(packet.now));
+    }
+    None
+}
+
+#[inline(never)]
+fn has_missed_for_long(ctx: *mut xdp_md, job: Job) -> bool {
+    missed_for(ctx, job, true).is_some_and(|seconds| seconds >= PATIENCE_SECONDS)
 }

@@ -11,7 +11,7 @@ use lb_ebpf::headers::icmp;
 
 use crate::{general::Job, hand_off, nat, punt};
 
-/// `None` if it was handed back, and `packet.backend` is now the next to try.
+/// `None` if it was handed back, and goes on to another backend.
 #[inline(always)]
 pub fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
     let packet = job.packet();
@@ -23,7 +23,7 @@ pub fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
         return Some(punt::to_daemon(ctx, job, PuntKind::ProbeReply, Reason::ProbeReply));
     }
     if port_use & PortUse::HAND_BACK != 0 && hand_off::is_handed_back(job) {
-        return hand_off::try_next(ctx, job);
+        return hand_off::take_back(ctx, job);
     }
     if job.control.root.get().has(Root::NAT) && nat::find_reply_session(job) {
         return Some(nat::to_client(ctx, job));

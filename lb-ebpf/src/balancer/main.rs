@@ -10,6 +10,7 @@ mod general;
 mod hand_off;
 mod host;
 mod icmp;
+mod local;
 mod maps;
 mod nat;
 mod punt;

@@ -185,6 +185,21 @@ fn add_packet(counter: Option<&Counter>, bytes: u32) {
     }
 }
 
+/// Takes `amount` from a budget that refills steadily, saves up for a second, and may be overdrawn.
+#[inline(always)]
+pub fn spend_many(cpu: &Cpu, spending: Spending, jiffy: u32, amount: u32) -> bool {
+    let budget = &cpu.budgets[spending as usize];
+    let per_jiffy = spending.per_second() / constants().jiffies_per_second.max(1);
+    let refill = u64::from(jiffy.wrapping_sub(budget.jiffy.get())) * u64::from(per_jiffy);
+    let spent = u64::from(budget.spent.get()).saturating_sub(refill) as u32;
+    let is_left = spent < spending.per_second();
+    if is_left {
+        budget.jiffy.set(jiffy);
+        budget.spent.set(spent + amount);
+    }
+    is_left
+}
+
 /// Takes one from this jiffy's budget, if any is left.
 #[inline(always)]
 pub fn spend(cpu: &Cpu, spending: Spending, jiffy: u32) -> bool {

@@ -27,6 +27,7 @@ use tracing::{error, info, warn};
 
 use self::{backend::Backend, lock::Lock, record::Record, refusals::Refusals, reports::Server};
 use crate::{config::Config, dataplane, net::LinkChanges};
+pub(crate) use program::pin_path;
 pub use stock::print;
 
 const REPAIR_INTERVAL: Duration = Duration::from_secs(10);

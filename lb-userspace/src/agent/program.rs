@@ -1,6 +1,10 @@
 //! Loads the TC programs. Their tables are fresh each time; what they learn and count is pinned.
 
-use std::{fs, io, net::IpAddr, path::PathBuf};
+use std::{
+    fs, io,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -23,7 +27,7 @@ pub struct Programs(Ebpf);
 
 impl Programs {
     pub fn load(tables: &Tables, settings: &Settings) -> Result<Self> {
-        let pins = pin_folder(settings);
+        let pins = pin_folder(&settings.pin_dir);
         dataplane::mount_bpf_file_system(&settings.pin_dir)?;
         fs::create_dir_all(&pins).with_context(|| format!("cannot make {}", pins.display()))?;
         let mut loader = EbpfLoader::new();
@@ -75,12 +79,12 @@ impl Programs {
 }
 
 pub fn open_pinned(settings: &Settings, name: &str) -> Result<MapData> {
-    let path = pin_folder(settings).join(name);
+    let path = pin_path(&settings.pin_dir, name);
     MapData::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))
 }
 
 pub fn counters(settings: &Settings) -> Result<Option<Vec<(&'static str, u64)>>> {
-    if !pin_folder(settings).exists() {
+    if !pin_folder(&settings.pin_dir).exists() {
         return Ok(None);
     }
     let map = Map::PerCpuArray(open_pinned(settings, "COUNTERS")?);
@@ -103,8 +107,12 @@ pub fn unpin(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn pin_folder(settings: &Settings) -> PathBuf {
-    settings.pin_dir.join(format!("agent/v{LAYOUT_VERSION}"))
+pub fn pin_path(pin_dir: &Path, map: &str) -> PathBuf {
+    pin_folder(pin_dir).join(map)
+}
+
+fn pin_folder(pin_dir: &Path) -> PathBuf {
+    pin_dir.join(format!("agent/v{LAYOUT_VERSION}"))
 }
 
 fn address_key(ip: IpAddr) -> Key {

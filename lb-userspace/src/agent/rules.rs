@@ -42,11 +42,12 @@ pub fn rules(config: &Config, mtu: u32) -> BTreeMap<Key, Rule> {
     let ports = port_map(&config.services);
     for (&(vip, protocol), ranges) in &ports {
         for range in ranges {
-            let forward = config.services[range.service].forward;
+            let service = &config.services[range.service];
+            let forward = service.forward;
             if forward == Forward::Nat {
                 continue;
             }
-            let hands_off = forward == Forward::Gue && protocol == Protocol::Tcp;
+            let hands_off = service.hands_off() && protocol == Protocol::Tcp;
             let rule = Rule {
                 flags: Rule::ADMITS | if hands_off { Rule::HANDS_OFF } else { 0 },
                 // A connection outlasts any one way of reaching this host, so assume the worst.

@@ -136,7 +136,7 @@ fn describe_pool(pool: &PoolStatus, is_proxy: bool) -> String {
     if !pool.backends.is_empty() {
         let traffic = match is_proxy {
             true => [&[">ACTIVE"][..], &proxy_status::CLASSES, &[">ERRORS"]].concat(),
-            false => vec![">FLOWS", ">PACKETS/S", ">BITS/S"],
+            false => vec![">FLOWS", ">PACKETS/S", ">BITS/S", ">AGENT"],
         };
         let headings =
             [&["BACKEND", "STATE", ">WEIGHT", ">SHARE"][..], &traffic, &["NOTES"]].concat();
@@ -150,12 +150,14 @@ fn describe_pool(pool: &PoolStatus, is_proxy: bool) -> String {
 
 fn backend_row(backend: &BackendStatus, is_proxy: bool) -> Vec<String> {
     let requests = backend.requests.clone().unwrap_or_default();
+    let silence = backend.agent.as_ref().filter(|agent| !agent.reason.is_empty());
     let notes = [
         (!backend.overrides.is_empty())
             .then(|| format!("[override: {}]", backend.overrides.join(", "))),
         backend.backup.then(|| "[backup]".into()),
         (!backend.name.is_empty()).then(|| format!("[{}]", backend.name)),
         Some(backend.reason.replace('\n', " ")),
+        silence.map(|agent| format!("[agent: {}]", agent.reason)),
         (requests.errors > 0).then(|| format!("[last error: {}]", requests.last_error)),
     ];
     let mut row = vec![
@@ -170,6 +172,10 @@ fn backend_row(backend: &BackendStatus, is_proxy: bool) -> Vec<String> {
         row.push(requests.errors.to_string());
     } else {
         row.extend(rates(backend.traffic));
+        row.push(backend.agent.as_ref().map_or("-".into(), |agent| match agent.state.as_str() {
+            "reporting" => count(agent.connections, "connection"),
+            state => state.into(),
+        }));
     }
     row.push(notes.into_iter().flatten().collect::<Vec<_>>().join(" "));
     row

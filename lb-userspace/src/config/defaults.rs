@@ -20,6 +20,11 @@ impl Default for Node {
 }
 
 impl Service {
+    /// Whether agents hand back the TCP segments that are not theirs.
+    pub fn hands_off(&self) -> bool {
+        self.hand_off && self.forward == Forward::Gue
+    }
+
     /// A service with one pool and default settings.
     pub fn new(listen: Vec<Listen>, pool: &str) -> Self {
         Self { listen, pools: BTreeMap::from([(pool.to_owned(), 1)]), ..Self::default() }
@@ -41,6 +46,7 @@ impl Default for Service {
             forward: Forward::default(),
             affinity: Affinity::default(),
             flow_table: true,
+            hand_off: true,
             announce: Announce::default(),
         }
     }

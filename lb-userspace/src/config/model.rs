@@ -61,6 +61,7 @@ pub struct Service {
     pub forward: Forward,
     pub affinity: Affinity,
     pub flow_table: bool,
+    pub hand_off: bool,
     pub announce: Announce,
 }
 

@@ -76,11 +76,15 @@ impl<T: Tier> Daemon<T> {
         pools.follow_config(&mut desired, &tier, now);
         if tier.takes_over() {
             pools.recall(memory.pools, now);
+        } else if tier.hands_off() {
+            pools.recall_removed(memory.pools, &desired, now);
         }
         // Swapping the program in before the roads are known would lose packets.
         tier.catch_up(&mut pools, PATIENCE);
         pools.follow_reach(&mut desired, &tier, now);
         tier.survey(&mut pools);
+        pools.advance(Instant::now());
+        tier.prepare(&mut pools, PATIENCE);
         pools.advance(Instant::now());
         tier.apply(&pools)?;
         tier.start()?;

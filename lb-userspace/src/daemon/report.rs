@@ -66,7 +66,7 @@ impl<T: Tier> Daemon<T> {
                 let message = format!("{endpoint} is in service in pool {pool}; drain it first");
                 return Err(Refusal::NotNow(message));
             };
-            let flows = backend.flows().tcp + backend.flows().udp;
+            let flows = backend.kept_flows();
             idleness = match idleness {
                 _ if backend.is_idle() => idleness,
                 Idleness::Idle => Idleness::Busy { flows, deadline },

@@ -39,6 +39,14 @@ pub trait Tier: Reach + 'static {
     /// Surveys, then blocks until the host has answered all that was said, or `patience` runs out.
     fn catch_up(&mut self, pools: &mut Pools, patience: Duration);
 
+    /// Whether it can carry on connections that came by another instance.
+    fn hands_off(&self) -> bool {
+        false
+    }
+
+    /// Blocks until it knows enough to take traffic, or `patience` runs out.
+    fn prepare(&mut self, _pools: &mut Pools, _patience: Duration) {}
+
     /// Makes traffic follow [`Pools::changed`] and the config.
     fn apply(&mut self, pools: &Pools) -> Result<()>;
 

@@ -18,6 +18,7 @@ use nix::time::{ClockId, clock_getres};
 use super::{
     Settings,
     grace::Grace,
+    local_agent::LocalAgent,
     mapped::Mapped,
     numbering::Numbering,
     packet_log,
@@ -38,6 +39,7 @@ pub struct Generation {
     pub maps: Arc<Maps>,
     pub program_id: u32,
     ebpf: Ebpf,
+    local_agent: LocalAgent,
     is_full: bool,
 }
 
@@ -145,11 +147,17 @@ impl Generation {
             packet_log::start(&mut ebpf, Arc::downgrade(&maps))?;
         }
         let program_id = xdp(&mut ebpf, WIRE_PROGRAM).info()?.id();
-        Ok(Self { maps, program_id, ebpf, is_full: false })
+        Ok(Self { maps, program_id, ebpf, local_agent: LocalAgent::default(), is_full: false })
     }
 
     pub fn program(&mut self) -> &mut Xdp {
         xdp(&mut self.ebpf, WIRE_PROGRAM)
+    }
+
+    pub fn follow_local_agent(&mut self, settings: &Settings) {
+        if let Err(error) = self.local_agent.follow(&settings.pin_dir, &mut self.ebpf) {
+            tracing::warn!("the backend on this host takes no part in hand-off: {error:#}");
+        }
     }
 
     pub fn runner(&mut self) -> Result<Runner> {

@@ -9,6 +9,7 @@ mod generation;
 mod grace;
 mod kernel;
 mod links;
+mod local_agent;
 mod mapped;
 mod numbering;
 mod packet_log;
@@ -115,6 +116,13 @@ impl Dataplane {
         })
     }
 
+    /// Notices an agent that has been set up on this host since the program was loaded.
+    pub fn follow_local_agent(&mut self) {
+        if let Some(live) = &mut self.live {
+            live.generation.follow_local_agent(&self.settings);
+        }
+    }
+
     pub fn is_attached(&self) -> bool {
         self.live.as_ref().is_some_and(|live| self.links.cover(&live.plan.host))
     }
@@ -173,6 +181,7 @@ impl Dataplane {
         numbering.retire_unclaimed(&generation.maps);
         drop(numbering);
 
+        generation.follow_local_agent(&self.settings);
         let mut runner = generation.runner()?;
         let now = runner.now()?;
         self.pinned.migrate(&generation.maps, now)?;

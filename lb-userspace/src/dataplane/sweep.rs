@@ -23,7 +23,8 @@ const FRESH_SECONDS: u32 = 2;
 pub struct Sweep {
     maps: Option<Arc<Maps>>,
     replay: Replay,
-    members: Vec<(Member, u16)>,
+    /// Each with its number, and the correction to its count of connections.
+    members: Vec<(Member, u16, i64)>,
     retired: Vec<u16>,
     /// By pool number.
     tables: Vec<Option<Settling>>,
@@ -32,7 +33,7 @@ pub struct Sweep {
 /// Live flows by backend.
 #[derive(Clone, Debug, Default)]
 pub struct Census {
-    pools: HashMap<Arc<str>, HashMap<Endpoint, Flows>>,
+    pools: HashMap<Arc<str>, HashMap<Endpoint, Tally>>,
     cleared: Vec<u16>,
     is_complete: bool,
 }
@@ -43,7 +44,7 @@ pub struct Flows {
     pub udp: u64,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Tally {
     flows: Flows,
     /// Flows of which one stray segment is all that was seen.
@@ -62,10 +63,17 @@ impl Sweep {
             members: numbering
                 .backends
                 .iter()
-                .map(|(member, number)| (member.clone(), number))
+                .map(|(member, number)| (member.clone(), number, 0))
                 .collect(),
             retired: numbering.retired(),
             tables,
+        }
+    }
+
+    /// Says what to add to each backend's count for least-connections.
+    pub fn correct_connections(&mut self, by: impl Fn(&str, Endpoint) -> i64) {
+        for ((pool, endpoint), _, correction) in &mut self.members {
+            *correction = by(pool, *endpoint);
         }
     }
 
@@ -85,13 +93,13 @@ impl Sweep {
 
         let control = maps.control();
         let mut pools: HashMap<_, HashMap<_, _>> = HashMap::new();
-        for ((pool, endpoint), number) in self.members {
-            let (number, Tally { flows, doubtful }) =
-                (usize::from(number), tallies[usize::from(number)]);
+        for ((pool, endpoint), number, correction) in self.members {
+            let (number, tally) = (usize::from(number), tallies[usize::from(number)]);
             if control.backends[number].get().has(Backend::COUNTED) {
-                control.connections[number].set(flows.tcp + flows.udp - doubtful);
+                let connections = tally.connections().saturating_add_signed(correction);
+                control.connections[number].set(connections + tally.flows.udp);
             }
-            pools.entry(pool).or_default().insert(endpoint, flows);
+            pools.entry(pool).or_default().insert(endpoint, tally);
         }
         Census { pools, cleared: self.retired, is_complete: true }
     }
@@ -126,6 +134,10 @@ impl Sweep {
 }
 
 impl Tally {
+    fn connections(&self) -> u64 {
+        self.flows.tcp - self.doubtful
+    }
+
     fn add(&mut self, entry: FlowEntry, seconds_left: u32, udp_seconds: u32) {
         let is_fresh = |lifetime| u64::from(seconds_left + FRESH_SECONDS > lifetime);
         match entry.state() {
@@ -153,7 +165,12 @@ impl Census {
     }
 
     pub fn flows(&self, pool: &str, endpoint: Endpoint) -> Flows {
-        self.pools.get(pool).and_then(|pool| pool.get(&endpoint)).copied().unwrap_or_default()
+        self.tally(pool, endpoint).flows
+    }
+
+    /// The TCP flows that least-connections counts.
+    pub fn connections(&self, pool: &str, endpoint: Endpoint) -> u64 {
+        self.tally(pool, endpoint).connections()
     }
 
     pub fn total(&self) -> u64 {
@@ -162,12 +179,16 @@ impl Census {
 
     /// `None` if the pool is newer than the sweep.
     pub(super) fn pool_total(&self, pool: &str) -> Option<u64> {
-        Some(self.pools.get(pool)?.values().map(|flows| flows.tcp + flows.udp).sum())
+        Some(self.pools.get(pool)?.values().map(|it| it.flows.tcp + it.flows.udp).sum())
     }
 
     /// Retired backend numbers that no entry names any more.
     pub(super) fn cleared(&self) -> &[u16] {
         &self.cleared
+    }
+
+    fn tally(&self, pool: &str, endpoint: Endpoint) -> Tally {
+        self.pools.get(pool).and_then(|pool| pool.get(&endpoint)).copied().unwrap_or_default()
     }
 }
 

@@ -79,11 +79,15 @@ pub struct BackendPlan {
 /// the flow hash.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Holdings {
-    /// No agent reports, so anywhere.
+    Reported(Arc<[u16]>),
+    /// It has an agent, which has stopped reporting or holds too many slots to list.
+    Anywhere,
+    /// Anywhere, and nobody knows whether it has an agent.
+    Unheard,
+    /// Anywhere, and it seems to have no agent.
     #[default]
     Unreported,
-    Reported(Arc<[u16]>),
-    /// The last report of an agent that has gone quiet.
+    /// The last report of a backend that has stopped answering.
     Silent(Arc<[u16]>),
     /// Nowhere: never try this backend.
     Nothing,
@@ -93,7 +97,7 @@ impl Holdings {
     pub fn slots(&self) -> &[u16] {
         match self {
             Self::Reported(slots) | Self::Silent(slots) => slots,
-            Self::Unreported | Self::Nothing => &[],
+            Self::Anywhere | Self::Unheard | Self::Unreported | Self::Nothing => &[],
         }
     }
 }

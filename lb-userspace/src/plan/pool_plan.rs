@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use super::{BackendPlan, Holdings, Plan, PoolPlan, Road};
-use crate::pool::Pool;
+use crate::pool::{AgentState, Backend, Pool};
 
 impl Plan {
     /// Plans one pool again, or drops it. A plan that comes out the same keeps its pointer.
@@ -24,11 +24,31 @@ impl Plan {
             keeps_tcp: backend.keeps_tcp(),
             keeps_udp: backend.keeps_udp(),
             quic_id: backend.member().quic_id.clone(),
-            holdings: Holdings::Unreported,
+            holdings: holdings(backend, pool, road(backend.endpoint().ip)),
         });
         let planned = PoolPlan { backends: backends.collect(), schedule: pool.schedule().clone() };
         if self.pools.get(name).is_none_or(|old| **old != planned) {
             self.pools.insert(name.to_owned(), Arc::new(planned));
         }
+    }
+}
+
+/// A search ends at a backend that does not answer, so one in doubt is tried last, and only for
+/// what it last reported. An agent's programs outlive its process, and go on handing back.
+fn holdings(backend: &Backend, pool: &Pool, road: Option<Road>) -> Holdings {
+    let agent = backend.agent();
+    let is_checked = !pool.settings().probes.is_empty();
+    let is_in_doubt = road.is_none()
+        || !backend.keeps_tcp()
+        || !is_checked && agent.state == AgentState::Silent && agent.report.is_some();
+    let slots = agent.report.as_ref().and_then(|report| report.slots.clone());
+    match (agent.state, slots) {
+        (AgentState::Unasked, _) => Holdings::Unreported,
+        (_, Some(slots)) if is_in_doubt && !backend.is_written_off() => Holdings::Silent(slots),
+        _ if is_in_doubt => Holdings::Nothing,
+        (AgentState::Reporting, Some(slots)) => Holdings::Reported(slots),
+        _ if agent.report.is_some() => Holdings::Anywhere,
+        (AgentState::Refused, _) => Holdings::Unreported,
+        _ => Holdings::Unheard,
     }
 }

@@ -6,13 +6,16 @@ use std::{
 };
 
 use super::{
-    FULL_SHARE, KnownHealth,
+    Agent, AgentState, Coverage, FULL_SHARE, KnownHealth,
     feedback::Feedback,
     passive::{Ejection, Suspicion},
     probe::{Contact, Probe, Verdict},
     slow_start::Ramp,
 };
 use crate::config::Endpoint;
+
+/// The time that a handshake gets to show in a report. A SYN cookie leaves no trace until it ends.
+const HANDSHAKE: Duration = Duration::from_millis(250);
 
 /// A backend as the config or DNS gives it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +51,11 @@ pub struct Backend {
     pub(super) no_road: Option<String>,
     pub(super) drain: Option<Drain>,
     pub(super) flows: Flows,
+    pub(super) agent: Agent,
+    /// Its agent has been silent for the drain timeout, so its last report no longer counts.
+    pub(super) written_off: bool,
+    /// Once removed: until when it is watched, in case another balancer gives it a connection.
+    pub(super) watched_until: Option<Instant>,
     pub(super) suspicion: Suspicion,
     pub(super) ejection: Ejection,
     pub(super) feedback: Feedback,
@@ -122,6 +130,24 @@ impl Backend {
         self.removed
     }
 
+    /// Removed and idle. Only hand-off still has a use for it.
+    pub fn is_gone(&self) -> bool {
+        self.removed && self.is_idle()
+    }
+
+    /// A drain or removal is waiting for its flows.
+    pub fn is_finishing(&self) -> bool {
+        self.drain.is_some_and(|drain| !drain.idle && !drain.overdue)
+    }
+
+    pub fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    pub fn is_written_off(&self) -> bool {
+        self.written_off
+    }
+
     pub fn is_ejected(&self) -> bool {
         self.ejection.until().is_some()
     }
@@ -135,7 +161,19 @@ impl Backend {
         self.drain.map(|drain| drain.deadline)
     }
 
-    /// As last counted.
+    /// The flows that a drain waits for. An agent also knows those that come by other balancers,
+    /// and those that ended unseen.
+    pub fn kept_flows(&self) -> u64 {
+        let reported = self.agent.count().filter(|_| !self.written_off);
+        let reported = reported.map(|report| report.connections);
+        let tcp = match (reported, self.agent.state, self.agent.coverage) {
+            (Some(count), AgentState::Reporting, Coverage::Exact) => count,
+            _ => u64::from(self.keeps_tcp()) * self.flows.tcp.max(reported.unwrap_or(0)),
+        };
+        tcp + u64::from(self.keeps_udp()) * self.flows.udp
+    }
+
+    /// As last counted by this balancer.
     pub fn flows(&self) -> Flows {
         self.flows
     }
@@ -145,9 +183,10 @@ impl Backend {
         self.request_latency.or_else(|| self.probes.iter().filter_map(|probe| probe.latency).max())
     }
 
-    /// The load that it last reported.
+    /// The load that it last reported to a check, or else through its agent.
     pub fn load(&self) -> Option<f64> {
-        self.probes.iter().filter_map(|probe| probe.load).reduce(f64::max)
+        let checked = self.probes.iter().filter_map(|probe| probe.load).reduce(f64::max);
+        checked.or_else(|| Some(self.agent.current()?.load))
     }
 
     /// What to store for [`Pool::restore`](super::Pool::restore); `None` until probes have told.
@@ -165,6 +204,9 @@ impl Backend {
             no_road: None,
             drain: None,
             flows: Flows::default(),
+            agent: Agent::default(),
+            written_off: false,
+            watched_until: None,
             suspicion: Suspicion::default(),
             ejection: Ejection::default(),
             feedback: Feedback::default(),
@@ -180,7 +222,7 @@ impl Backend {
 
     /// A drain that is under way keeps its start, and the earlier deadline.
     pub(super) fn start_drain(&mut self, deadline: Instant, now: Instant) {
-        let drain = Drain { since: now, deadline, overdue: false, idle: false };
+        let drain = Drain { since: now, deadline, counted: None, overdue: false, idle: false };
         let drain = self.drain.get_or_insert(drain);
         drain.deadline = drain.deadline.min(deadline);
     }
@@ -221,9 +263,37 @@ impl Backend {
         }
     }
 
-    /// The flows that would still be sent to it.
-    pub(super) fn kept_flows(&self) -> u64 {
-        u64::from(self.keeps_tcp()) * self.flows.tcp + u64::from(self.keeps_udp()) * self.flows.udp
+    /// Goes by counts that began after the drain did. True if the verdict changed.
+    pub(super) fn judge_idleness(&mut self) -> bool {
+        let Some(Drain { counted: Some(counted), idle: was_idle, .. }) = self.drain else {
+            return false;
+        };
+        let is_known = match (self.agent.state, self.agent.count()) {
+            (AgentState::Awaited, _) => false,
+            (AgentState::Reporting, Some(report)) => report.taken > counted + HANDSHAKE,
+            _ => true,
+        };
+        let idle = (is_known || was_idle) && !self.takes_new() && self.kept_flows() == 0;
+        self.drain = self.drain.map(|drain| Drain { idle, ..drain });
+        idle != was_idle
+    }
+
+    /// Whether hand-off should still look for connections on a backend that is gone.
+    pub(super) fn is_watched(&self, now: Instant) -> bool {
+        let since = self.drain.map_or(now, |drain| drain.since);
+        let may_hold = match (self.agent.state, &self.agent.report) {
+            (AgentState::Unasked, _) => false,
+            (AgentState::Awaited | AgentState::Reporting, _) => true,
+            (_, Some(last)) => last.connections > 0 || last.taken <= since,
+            (_, None) => self.no_road.is_none() && self.keeps_tcp(),
+        };
+        may_hold && self.watched_until.is_some_and(|until| now < until)
+    }
+
+    /// When the last report of a quiet agent stops counting.
+    pub(super) fn write_off_time(&self, drain_timeout: Duration) -> Option<Instant> {
+        let last = self.agent.report.as_ref().filter(|_| self.agent.current().is_none())?;
+        Some(last.taken + drain_timeout)
     }
 
     pub(super) fn answers(&self) -> bool {
@@ -282,6 +352,8 @@ impl fmt::Display for State {
 pub(super) struct Drain {
     pub since: Instant,
     pub deadline: Instant,
+    /// When the first count of flows since then began.
+    pub counted: Option<Instant>,
     pub overdue: bool,
     pub idle: bool,
 }

@@ -3,6 +3,7 @@
 //! A [`Pool`] digests config, probes and counters into a [`Schedule`]. From that, [`Tables`]
 //! builds what XDP indexes, and a [`Picker`] chooses in user space.
 
+mod agent;
 mod backend;
 mod feedback;
 mod machine;
@@ -16,6 +17,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+pub use agent::{Agent, AgentReport, AgentState, Coverage};
 pub use backend::{Backend, Flows, Member, State};
 pub use machine::{Changes, Event, Pool, Serving, Settings};
 pub use passive::Handshakes;

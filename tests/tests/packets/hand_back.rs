@@ -7,7 +7,7 @@ use std::{
 
 use lb_common::{hash::Flow, maps::Spending};
 use lb_tests::wait_for;
-use lodestone::plan::{Holdings, Road};
+use lodestone::plan::{Holdings, NextHop, Road};
 
 use crate::rig::*;
 
@@ -67,7 +67,7 @@ fn holds(slots: &[u16]) -> Holdings {
 }
 
 #[test]
-fn each_candidate_is_tried_once_and_in_order() {
+fn candidates_are_tried_in_order() {
     for (outer, settings) in [(V4, ""), (V6, "flow_table = false")] {
         let mut rig = Rig::new(&one_owner(outer, 7, settings));
         for inner in Family::BOTH {
@@ -85,13 +85,67 @@ fn each_candidate_is_tried_once_and_in_order() {
             report(&mut rig, outer, holdings);
             let error = ack.reversed().too_big(client(inner, 9), 1400, 100);
             for packet in [&ack, &error] {
-                // Last come those that may end the search: a silent holder, and a backend
-                // without an agent, which resets what it does not know.
-                assert_eq!(search(&rig, backend(outer, 1), packet), [5, 7, 2, 3]);
-                assert_eq!(search(&rig, backend(outer, 4), packet), [1, 5, 7, 2, 3]);
+                // The holders, all that report, then those that may end the search: a backend
+                // without an agent, which resets what it does not know, and a silent holder.
+                assert_eq!(search(&rig, backend(outer, 1), packet), [5, 7, 4, 5, 7, 3, 2]);
+                assert_eq!(search(&rig, backend(outer, 4), packet), [1, 5, 7, 4, 5, 7, 3, 2]);
             }
         }
     }
+}
+
+#[test]
+fn backends_that_may_have_an_agent_come_before_one_that_has_none() {
+    let mut rig = Rig::new(&one_owner(V4, 4, ""));
+    report(&mut rig, V4, [holds(&[]), Holdings::Unreported, Holdings::Unheard, Holdings::Anywhere]);
+    assert_eq!(search(&rig, backend(V4, 1), &tcp(V4, 1, 80, ACK)), [4, 3, 2]);
+}
+
+#[test]
+fn in_a_flood_only_a_retransmission_goes_to_backends_that_report_no_claim() {
+    let mut rig = Rig::new(&one_owner(V4, 2, ""));
+    report(&mut rig, V4, [holds(&[]), holds(&[])]);
+    let mut flow = 7000;
+    let actions = rig.wire().while_flooded(&[Spending::Canvass], || {
+        flow += 1;
+        let frame = handed_back(backend(V4, 1), 0, &tcp(V4, flow, 80, ACK));
+        [(); 2].map(|()| rig.wire().run(&frame).0)
+    });
+    assert_eq!(actions, [Action::Drop, Action::Transmit]);
+}
+
+#[test]
+fn a_connection_is_found_while_no_backend_takes_new_ones() {
+    let drained = [1, 2].map(|n| format!("{{ address = '{}', weight = 0 }}", backend(V4, n)));
+    let mut rig = Rig::new(&(service(80, "web", "") + &pool_of("web", drained, "")));
+    let ack = tcp(V4, 1, 80, ACK);
+    report(&mut rig, V4, [holds(&[]), holds(&[slot(&ack)])]);
+    let fate = rig.send(&ack.frame());
+    assert_eq!(fate.reason, Reason::HandedOn);
+    assert_eq!(outer_addresses(&fate.frame).1.ip(), backend(V4, 2));
+    rig.ends("a new one", &tcp(V4, 2, 80, SYN).frame(), Reason::NoBackend);
+}
+
+#[test]
+fn a_full_size_segment_gets_past_a_candidate_on_a_narrower_path() {
+    let (owner, narrow) = (backend(V4, 1), backend(V4, 2));
+    let full = tcp(V4, 1, 80, ACK).sized(1468);
+    let mut rig = Rig::new(&one_owner(V4, 3, "flow_table = false"));
+    rig.set_hop(narrow, NextHop { mtu: 1400, ..next_hop(narrow) });
+    assert_eq!(search(&rig, owner, &full), [1, 3]);
+
+    // With a flow table its retransmission goes there directly, and can be answered.
+    rig.configure(&one_owner(V4, 3, ""));
+    rig.ends("handed back", &handed_back(owner, 0, &full), Reason::TooBigUntold);
+    wait_for("it is answered", || (rig.send(&full.frame()).reason == Reason::TooBig).then_some(()));
+}
+
+#[test]
+fn with_hand_off_turned_off_an_agent_is_told_to_deliver() {
+    let rig = Rig::new(&one_owner(V4, 2, "hand_off = false"));
+    let (ack, sender) = (tcp(V4, 1, 80, ACK), backend(V4, 1));
+    let insisted = wrapped_via(next_hop(sender), Forward::Gue, sender, LAST, &ack.ip());
+    rig.sends("off", &handed_back(sender, 0, &ack), Reason::HandedOn, &insisted);
 }
 
 #[test]
@@ -101,7 +155,10 @@ fn a_slots_former_owner_is_tried_before_it_has_reported() {
     report(&mut rig, V4, [holds(&[]), holds(&[])]);
     rig.configure(&config(2));
     for flow in 0..20 {
-        assert_eq!(search(&rig, backend(V4, 2), &tcp(V4, flow, 80, ACK)), [1]);
+        let frame = handed_back(backend(V4, 2), 0, &tcp(V4, flow, 80, ACK));
+        let flood = [Spending::Canvass, Spending::CanvassAgain];
+        let sent = rig.wire().while_flooded(&flood, || rig.wire().run(&frame).1);
+        assert_eq!(outer_addresses(&sent).1.ip(), backend(V4, 1));
     }
 }
 
@@ -113,7 +170,7 @@ fn the_holders_in_a_services_other_pools_are_tried() {
     report(&mut rig, V4, [(); 3].map(|()| holds(&[slot(&ack)])));
     rig.configure(&(service(80, "{ stable = 1, canary = 0 }", "") + &pools));
     rig.sweep();
-    assert_eq!(search(&rig, backend(V4, 2), &ack), [3, 1]);
+    assert_eq!(search_until(&rig, backend(V4, 2), &ack, 1), [3, 1]);
 }
 
 #[test]

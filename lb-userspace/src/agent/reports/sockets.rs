@@ -15,14 +15,16 @@ use rtnetlink::{
 use crate::net;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const HALF_OPEN: u8 = 3;
 const FIN_WAIT2: u8 = 5;
 /// Established, half-open, both FIN waits, CLOSE_WAIT, LAST_ACK and closing.
-const STATES: u32 = 1 << 1 | 1 << 3 | 1 << 4 | 1 << FIN_WAIT2 | 1 << 8 | 1 << 9 | 1 << 11;
+const STATES: u32 = 1 << 1 | 1 << HALF_OPEN | 1 << 4 | 1 << FIN_WAIT2 | 1 << 8 | 1 << 9 | 1 << 11;
 
 pub struct Connection {
     pub client: SocketAddr,
     pub local: SocketAddr,
-    /// False once its owner has closed it and the client has had everything.
+    /// False once its owner has closed it and the client has had everything, and for a
+    /// handshake that has stalled, as a spoofed one does.
     pub is_open: bool,
 }
 
@@ -60,7 +62,8 @@ struct Request {
 struct Entry {
     family: u8,
     state: u8,
-    timer: u16,
+    timer: u8,
+    retransmissions: u8,
     local_port: [u8; 2],
     remote_port: [u8; 2],
     local: [u8; 16],
@@ -122,7 +125,11 @@ impl Entry {
         Connection {
             client: end(self.remote, self.remote_port),
             local: end(self.local, self.local_port),
-            is_open: self.state != FIN_WAIT2 || self.inode != 0,
+            is_open: match self.state {
+                HALF_OPEN => self.retransmissions < 2,
+                FIN_WAIT2 => self.inode != 0,
+                _ => true,
+            },
         }
     }
 }

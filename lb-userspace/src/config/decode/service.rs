@@ -8,7 +8,7 @@ use super::{
     reader::{Result, Value},
     section,
 };
-use crate::config::{Affinity, Service, limits};
+use crate::config::{Affinity, Forward, Service, limits};
 
 pub const KEYS: &[&str] = &[
     "listen",
@@ -18,6 +18,7 @@ pub const KEYS: &[&str] = &[
     "affinity",
     "affinity_timeout",
     "flow_table",
+    "hand_off",
     "announce",
 ];
 
@@ -31,6 +32,10 @@ pub fn service(value: &Value) -> Result<Service> {
         }
         _ => table.forbid("affinity_timeout", "affinity = \"source\"")?,
     }
+    let forward = table.or("forward", default.forward, Value::keyword)?;
+    if forward != Forward::Gue {
+        table.forbid("hand_off", "forward = \"gue\"")?;
+    }
     let listen = table.required("listen", "[\"192.0.2.10:80/tcp\"]")?;
     Ok(Service {
         listen: listen.list(limits::LISTENS, "listens", Value::parse)?,
@@ -38,9 +43,10 @@ pub fn service(value: &Value) -> Result<Service> {
             value.list(limits::EXCEPT_PORTS, "excepted ports and ranges", Value::ports)
         })?,
         pools: pools(&table.required("pool", "\"web\"")?)?,
-        forward: table.or("forward", default.forward, Value::keyword)?,
+        forward,
         affinity,
         flow_table: table.or("flow_table", default.flow_table, Value::boolean)?,
+        hand_off: table.or("hand_off", default.hand_off, Value::boolean)?,
         announce: table.or("announce", default.announce, Value::keyword)?,
     })
 }

@@ -94,6 +94,7 @@ impl Diff {
                 forward,
                 affinity,
                 flow_table,
+                hand_off,
                 announce,
             } = service;
             let affinity = match affinity {
@@ -105,6 +106,7 @@ impl Diff {
                 ("forward", forward.name().to_owned()),
                 ("affinity", affinity),
                 ("flow_table", flow_table.to_string()),
+                ("hand_off", hand_off.to_string()),
                 ("announce", announce.to_string()),
             ]
         });

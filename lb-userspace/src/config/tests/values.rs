@@ -111,6 +111,7 @@ fn every_key_reaches_the_model() {
         forward: Forward::Ipip,
         affinity: Affinity::Source { timeout: seconds(60) },
         flow_table: true,
+        hand_off: true,
         announce: Announce::Route,
     };
     assert_eq!(services["web"], expected);

@@ -7,8 +7,8 @@ use std::{
 
 use super::{Driven, Pools, follow::instant_of};
 use crate::{
-    config::{self, Endpoint},
-    pool::{Backend, Member, Settings},
+    config::{self, Desired, Endpoint},
+    pool::{Backend, Member, Pool, Settings},
     store::Remembered,
 };
 
@@ -42,16 +42,45 @@ impl Pools {
                 || Driven::new(Settings::new(&config::Pool::default(), Vec::new(), false), now);
             let pool = &mut self.pools.entry(name).or_insert_with(retired).pool;
             for (endpoint, Remembered { health, removal_deadline }) in backends {
-                if pool.backend(endpoint).is_none() {
-                    let deadline = removal_deadline.map(|deadline| instant_of(deadline, now));
-                    let deadline = deadline.unwrap_or(now + pool.settings().drain_timeout);
-                    let member = Member { endpoint, weight: 0, backup: false, quic_id: None };
-                    pool.restore_removed(member, deadline, now);
-                }
+                restore_removed(pool, endpoint, removal_deadline, now);
                 if let Some(health) = health {
                     pool.restore(endpoint, &health);
                 }
             }
         }
     }
+
+    /// For a balancer that takes over nothing. Backends that it knew, or that an override removed,
+    /// may hold connections that came by another balancer. Their health is out of date.
+    pub(in crate::daemon) fn recall_removed(
+        &mut self,
+        mut pools: Recollection,
+        desired: &Desired,
+        now: Instant,
+    ) {
+        for (name, Driven { pool, .. }) in &mut self.pools {
+            for (endpoint, remembered) in pools.remove(name).unwrap_or_default() {
+                restore_removed(pool, endpoint, remembered.removal_deadline, now);
+            }
+            for endpoint in desired.overrides().of(name).filter_map(|(it, _)| it.endpoint()) {
+                restore_removed(pool, endpoint, None, now);
+            }
+        }
+    }
+}
+
+/// Does nothing for a backend that is listed.
+fn restore_removed(
+    pool: &mut Pool,
+    endpoint: Endpoint,
+    deadline: Option<SystemTime>,
+    now: Instant,
+) {
+    let deadline = deadline.map(|deadline| instant_of(deadline, now));
+    let deadline = deadline.unwrap_or(now + pool.settings().drain_timeout);
+    pool.restore_removed(
+        Member { endpoint, weight: 0, backup: false, quic_id: None },
+        deadline,
+        now,
+    );
 }

@@ -53,7 +53,10 @@ impl Pools {
         only: Option<&str>,
         desired: &Desired,
     ) -> Result<Vec<PoolStatus>, Refusal> {
-        let pools = self.named(only)?.into_iter();
+        let is_gone = |driven: &Driven| {
+            driven.recipe.is_none() && driven.pool.backends().iter().all(Backend::is_gone)
+        };
+        let pools = self.named(only)?.into_iter().filter(|(_, driven)| !is_gone(driven));
         Ok(pools.map(|(name, driven)| self.pool_status(name, driven, desired)).collect())
     }
 
@@ -87,6 +90,7 @@ impl Pools {
                 overrides: overrides.unwrap_or_default().iter().map(|&it| it.into()).collect(),
                 flows: backend.flows().tcp + backend.flows().udp,
                 traffic: None,
+                agent: None,
                 requests: None,
                 name: origins.get(&endpoint).map(ToString::to_string).unwrap_or_default(),
                 removed: backend.is_removed(),
@@ -98,7 +102,7 @@ impl Pools {
             fail_open: pool.serving() == Serving::FailOpen,
             removed: recipe.is_none(),
             requests: None,
-            backends: pool.backends().iter().map(describe).collect(),
+            backends: pool.backends().iter().filter(|it| !it.is_gone()).map(describe).collect(),
             warnings: self.names.warnings(name).collect(),
             removed_by_override: (desired.overrides().of(name))
                 .filter(|(_, labels)| labels.contains(&"removed"))

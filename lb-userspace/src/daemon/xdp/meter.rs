@@ -10,6 +10,7 @@ use tokio::{
     time::{Interval, MissedTickBehavior, interval},
 };
 
+use super::drift::Drift;
 use crate::{
     api::proto::{self, Status},
     daemon::Pools,
@@ -30,6 +31,7 @@ pub struct Meter {
     /// Somebody looks at the flow counts, so they are kept fresh.
     watched: Cell<bool>,
     flows: u64,
+    drift: Drift,
 }
 
 pub enum Reading {
@@ -43,7 +45,15 @@ impl Meter {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let now = Instant::now();
         let samples = [(); 2].map(|()| (now, Counters::default()));
-        Self { ticks, samples, sweep: None, sweep_began: now, watched: Cell::new(true), flows: 0 }
+        Self {
+            ticks,
+            samples,
+            sweep: None,
+            sweep_began: now,
+            watched: Cell::new(true),
+            flows: 0,
+            drift: Drift::default(),
+        }
     }
 
     /// Cancel-safe.
@@ -67,12 +77,14 @@ impl Meter {
     ) {
         match reading {
             Reading::Tick => {
+                dataplane.follow_local_agent();
                 self.sample(dataplane.counters(), pools, now);
                 self.start_sweep_if_due(dataplane, pools, now);
             }
             Reading::Census(census) if census.is_complete() => {
                 dataplane.settle(&census);
                 self.flows = census.total();
+                self.drift.measure(&census, pools, now);
                 pools.feed_all(|name, pool| {
                     pool.count_flows(self.sweep_began, |backend| {
                         let flows = census.flows(name, backend);
@@ -118,7 +130,8 @@ impl Meter {
                 || pools.iter().any(|(_, pool)| pool.wants_flow_counts())
         };
         if self.sweep.is_none() && is_due() {
-            let sweep = dataplane.sweep();
+            let mut sweep = dataplane.sweep();
+            self.drift.correct(&mut sweep);
             (self.sweep, self.sweep_began) = (Some(spawn_blocking(|| sweep.run())), now);
         }
     }

@@ -1,7 +1,9 @@
 //! The XDP tier: joins the pools and the host's network into a plan, and runs the dataplane.
 
+mod drift;
 mod explain;
 mod meter;
+mod reports;
 mod roads;
 
 use std::{
@@ -20,16 +22,18 @@ use tracing::{info, warn};
 
 use self::{
     meter::{Meter, Reading},
+    reports::Reports,
     roads::Roads,
 };
 use super::{Pools, Reach, Refusal, Tier, wait};
 use crate::{
     api::proto::{Explanation, ReasonCount, Status},
-    config::{Announce, Config, Forward, Node},
+    config::{Announce, Config, Forward, Node, Service},
     dataplane::{self, Dataplane},
     health::Route,
     net::{self, Network, Update},
     plan::{Plan, Road},
+    pool::Backend,
     probe_road::ProbeRoad,
     slow_path::SlowPath,
 };
@@ -41,6 +45,7 @@ pub struct Xdp {
     slow_path: Option<SlowPath>,
     roads: Roads,
     meter: Meter,
+    reports: Reports,
     plan: Plan,
     /// The dataplane has yet to take `plan`.
     plan_is_new: bool,
@@ -58,6 +63,7 @@ pub struct Xdp {
 pub enum Event {
     Network(Update),
     Meter(Reading),
+    Reports,
 }
 
 /// Withdraws and detaches what a daemon left behind. False if there was nothing.
@@ -85,6 +91,7 @@ impl Xdp {
             slow_path: None,
             roads: Roads::default(),
             meter: Meter::new(),
+            reports: Reports::new(),
             plan: Plan::default(),
             plan_is_new: true,
             node: config.node.clone(),
@@ -167,6 +174,7 @@ impl Tier for Xdp {
     fn configure(&mut self, config: &Config) {
         self.network.set_config(config);
         self.roads.configure(config);
+        self.reports.configure(&config.services);
         self.node.clone_from(&config.node);
         if *self.plan.services != config.services {
             (self.plan.services, self.plan_is_new) = (Arc::new(config.services.clone()), true);
@@ -174,7 +182,9 @@ impl Tier for Xdp {
     }
 
     fn survey(&mut self, pools: &mut Pools) {
-        if let Some(backends) = self.roads.survey(pools) {
+        let regrouped = pools.take_regrouped();
+        self.reports.survey(&regrouped, pools);
+        if let Some(backends) = self.roads.survey(regrouped, pools) {
             self.network.set_backends(backends);
         }
     }
@@ -187,8 +197,22 @@ impl Tier for Xdp {
         }
     }
 
+    fn hands_off(&self) -> bool {
+        self.plan.services.values().any(Service::hands_off)
+    }
+
+    fn prepare(&mut self, pools: &mut Pools, patience: Duration) {
+        let may_answer = |backend: &Backend| {
+            backend.keeps_tcp() && self.roads.to(backend.endpoint().ip).is_some()
+        };
+        // Whoever has not answered by then is tried for every connection.
+        let _ = wait(timeout(patience, self.reports.hear_all(pools, may_answer)));
+        self.reports.pass_on(pools);
+    }
+
     fn apply(&mut self, pools: &Pools) -> Result<()> {
-        for name in pools.changed() {
+        let (began, reported) = (Instant::now(), self.reports.take_unplanned());
+        for name in pools.changed().chain(reported.iter().map(String::as_str)) {
             self.plan.set_pool(name, pools.get(name), |backend| self.roads.to(backend));
             self.plan_is_new = true;
         }
@@ -199,6 +223,9 @@ impl Tier for Xdp {
             self.dataplane.apply(&self.plan)?;
         }
         self.plan_is_new = false;
+        if !reported.is_empty() {
+            self.reports.rest(began);
+        }
         Ok(())
     }
 
@@ -227,6 +254,7 @@ impl Tier for Xdp {
         tokio::select! {
             update = self.network.next() => Event::Network(update),
             reading = self.meter.next() => Event::Meter(reading),
+            () = self.reports.next() => Event::Reports,
         }
     }
 
@@ -234,6 +262,7 @@ impl Tier for Xdp {
         match event {
             Event::Network(update) => self.follow_network(update, pools),
             Event::Meter(reading) => self.meter.take(reading, &mut self.dataplane, pools, now),
+            Event::Reports => self.reports.pass_on(pools),
         }
     }
 
@@ -266,6 +295,7 @@ impl Tier for Xdp {
         };
         status.packets = counters.reasons.iter().map(count).collect();
         self.meter.describe(status, &counters);
+        self.reports.describe(status);
     }
 
     fn explain(

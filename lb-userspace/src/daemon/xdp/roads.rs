@@ -56,9 +56,13 @@ impl Roads {
     }
 
     /// Follows the pools' backends. Gives all their addresses if those have changed.
-    pub fn survey(&mut self, pools: &mut Pools) -> Option<BTreeSet<IpAddr>> {
+    pub fn survey(
+        &mut self,
+        regrouped: BTreeSet<String>,
+        pools: &mut Pools,
+    ) -> Option<BTreeSet<IpAddr>> {
         let (mut any_new, mut left) = (false, Vec::new());
-        for name in pools.take_regrouped() {
+        for name in regrouped {
             let backends = pools.get(&name).map(Pool::backends).unwrap_or_default();
             let now: BTreeSet<_> = backends.iter().map(|backend| backend.endpoint().ip).collect();
             let before = self.by_pool.remove(&name).unwrap_or_default();

@@ -51,48 +51,54 @@ impl Candidates {
             return Ok(());
         }
         self.written = None;
-        arena.replace(&lists.holders, &self.holders(&holdings))?;
-        let unreported = holdings.iter().filter(|(_, holdings)| *holdings == Holdings::Unreported);
-        arena.replace(
-            &lists.unreported,
-            &unreported.map(|&(number, _)| number).collect::<Vec<_>>(),
-        )?;
+        let such =
+            |is_such: fn(&Holdings) -> bool| holdings.iter().filter(move |it| is_such(&it.1));
+        let reporters = such(|it| matches!(it, Holdings::Reported(_)));
+        let holders = pairs(reporters.clone()).chain(self.former_owners(&holdings));
+        arena.replace(&lists.holders, &grouped_by_slot(holders))?;
+        arena.replace(&lists.reporters, &reporters.map(|it| it.0).collect::<Vec<_>>())?;
+        // A backend without an agent ends the search with a reset, so the likeliest come last.
+        let unreported = such(|it| *it == Holdings::Anywhere)
+            .chain(such(|it| *it == Holdings::Unheard))
+            .chain(such(|it| *it == Holdings::Unreported));
+        arena.replace(&lists.unreported, &unreported.map(|it| it.0).collect::<Vec<_>>())?;
+        let silent = such(|it| matches!(it, Holdings::Silent(_)));
+        arena.replace(&lists.silent, &grouped_by_slot(pairs(silent)))?;
         self.written = Some(holdings);
         Ok(())
     }
 
     pub fn has_holders(&self) -> bool {
-        self.written.iter().flatten().any(|(_, holdings)| !holdings.slots().is_empty())
+        let holds = |it: &Holdings| *it == Holdings::Anywhere || !it.slots().is_empty();
+        self.written.iter().flatten().any(|(_, holdings)| holds(holdings))
     }
 
-    /// Pairs of slot and backend. Within a slot: holders, former owners, then silent
-    /// holders, because a search ends at a backend that does not answer.
-    fn holders(&self, holdings: &[(u16, Holdings)]) -> Vec<u16> {
-        let is_silent = |holdings: &Holdings| matches!(holdings, Holdings::Silent(_));
-        let held = |silent: bool| {
-            let backends =
-                holdings.iter().filter(move |(_, holdings)| is_silent(holdings) == silent);
-            backends
-                .flat_map(|(number, holdings)| holdings.slots().iter().map(|&slot| (slot, *number)))
-        };
+    /// Latest first, and only those that answer, because a search ends at one that does not.
+    fn former_owners(&self, holdings: &[(u16, Holdings)]) -> impl Iterator<Item = (u16, u16)> {
         let mut answering: Vec<u16> = (holdings.iter())
-            .filter(|(_, holdings)| !is_silent(holdings) && *holdings != Holdings::Nothing)
+            .filter(|(_, holdings)| !matches!(holdings, Holdings::Silent(_) | Holdings::Nothing))
             .map(|&(number, _)| number)
             .collect();
         answering.sort_unstable();
         let former = self.former_owners.iter().rev().flat_map(|(_, lost)| lost).copied();
-        let former = former.filter(|(_, owner)| answering.binary_search(owner).is_ok());
-        grouped_by_slot(&held(false).chain(former).chain(held(true)).collect::<Vec<_>>())
+        former.filter(move |(_, owner)| answering.binary_search(owner).is_ok())
     }
 }
 
 pub fn cells_needed(plan: &PoolPlan) -> usize {
     // Twice over, since a new list is written while the old one stands.
-    plan.backends.iter().map(|backend| 1 + 4 * backend.holdings.slots().len()).sum()
+    plan.backends.iter().map(|backend| 2 + 4 * backend.holdings.slots().len()).sum()
+}
+
+fn pairs<'a>(
+    backends: impl Iterator<Item = &'a (u16, Holdings)>,
+) -> impl Iterator<Item = (u16, u16)> {
+    backends.flat_map(|(number, holdings)| holdings.slots().iter().map(|&slot| (slot, *number)))
 }
 
 /// A stable counting sort that keeps each pair once: a million pairs come every two seconds.
-fn grouped_by_slot(pairs: &[(u16, u16)]) -> Vec<u16> {
+fn grouped_by_slot(pairs: impl Iterator<Item = (u16, u16)>) -> Vec<u16> {
+    let pairs: Vec<_> = pairs.collect();
     if pairs.is_empty() {
         return Vec::new();
     }
@@ -100,7 +106,7 @@ fn grouped_by_slot(pairs: &[(u16, u16)]) -> Vec<u16> {
     pairs.iter().for_each(|&(slot, _)| next[usize::from(slot) + 1] += 1);
     (1..next.len()).for_each(|slot| next[slot] += next[slot - 1]);
     let mut sorted = vec![[0; 2]; pairs.len()];
-    for &(slot, backend) in pairs {
+    for (slot, backend) in pairs {
         sorted[next[usize::from(slot)] as usize] = [slot, backend];
         next[usize::from(slot)] += 1;
     }

@@ -151,6 +151,9 @@ impl Listens {
                     own.iter().map(|pool| pool.shape().quic_id_length).max().unwrap_or(0);
             }
         }
+        if service.hands_off() {
+            listen.flags |= Listen::HAND_OFF;
+        }
         if service.pools.len() > 1 {
             listen.flags |= Listen::SPLIT;
             listen.table = match self.splits.get(&service.pools) {

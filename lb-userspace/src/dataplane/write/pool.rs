@@ -90,9 +90,9 @@ impl WrittenPool {
     /// No listen may lead here any more.
     pub fn remove(self, pen: &mut Pen) {
         // `table` stays: a packet under way may have found this pool in a split.
-        let maps::Pool { turns, quic, senders, holders, unreported, .. } =
+        let maps::Pool { turns, quic, senders, holders, reporters, unreported, silent, .. } =
             &pen.maps.control().pools[usize::from(self.number)];
-        for list in [turns, quic, senders, holders, unreported] {
+        for list in [turns, quic, senders, holders, reporters, unreported, silent] {
             pen.arena.give_up(list.get());
             list.set(Span::default());
         }

@@ -1,6 +1,9 @@
 //! Draws the conclusions from a pool's inputs and the time.
 
-use std::{fmt, mem, time::Instant};
+use std::{
+    fmt, mem,
+    time::{Duration, Instant},
+};
 
 use super::Pool;
 use crate::{
@@ -51,12 +54,13 @@ impl Pool {
     /// Brings the outcome up to date. Costs O(1) unless something changed or a deadline has come.
     pub fn advance(&mut self, now: Instant) -> Changes {
         if self.stale || self.next_deadline().is_some_and(|deadline| deadline <= now) {
-            self.forget(|backend| backend.removed && backend.is_idle());
+            self.forget(|backend| backend.is_gone() && !backend.is_watched(now));
             self.expire(now);
             self.follow_latency(now);
             self.assign_shares(now);
             self.publish();
-            self.deadline = self.backends.iter().filter_map(|b| next_deadline(b, now)).min();
+            let (backends, timeout) = (self.backends.iter(), self.settings.drain_timeout);
+            self.deadline = backends.filter_map(|it| next_deadline(it, timeout, now)).min();
             self.stale = false;
         }
         mem::take(&mut self.pending)
@@ -69,6 +73,10 @@ impl Pool {
             if let Some(drain) = &mut backend.drain {
                 drain.overdue = drain.deadline <= now;
             }
+            let time = backend.write_off_time(self.settings.drain_timeout);
+            let written_off = time.is_some_and(|time| time <= now);
+            self.pending.forwarding |=
+                mem::replace(&mut backend.written_off, written_off) != written_off;
             let Some(until) = backend.ejection.until() else { continue };
             if until > now && room > 0 && backend.fitness() == Fitness::Ejected {
                 room -= 1;
@@ -171,8 +179,10 @@ impl fmt::Display for Serving {
     }
 }
 
-fn next_deadline(backend: &Backend, now: Instant) -> Option<Instant> {
-    let drain = backend.drain_deadline().filter(|&deadline| deadline > now);
+fn next_deadline(backend: &Backend, drain_timeout: Duration, now: Instant) -> Option<Instant> {
+    let ends =
+        [backend.drain_deadline(), backend.watched_until, backend.write_off_time(drain_timeout)];
+    let drain = ends.into_iter().flatten().filter(|&end| end > now).min();
     let ramp = backend.ramp.and_then(|ramp| ramp.at(now)).map(|(_, next)| next);
     [drain, ramp, backend.ejection.until()].into_iter().flatten().min()
 }

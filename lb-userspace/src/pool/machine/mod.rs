@@ -10,7 +10,8 @@ use std::{
 pub use advance::{Changes, Event, Serving};
 
 use super::{
-    Backend, Flows, Handshakes, KnownHealth, Member, ProbeResult, Schedule, ScheduleError, State,
+    Agent, Backend, Flows, Handshakes, KnownHealth, Member, ProbeResult, Schedule, ScheduleError,
+    State,
     backend::Fitness,
     passive::{self, Spread},
     probe::{Probe, Verdict},
@@ -173,14 +174,15 @@ impl Pool {
         self.backends.extend(members.into_iter().map(
             |member| match old.remove(&member.endpoint) {
                 Some(backend) if !backend.removed => Backend { member, ..backend },
-                Some(Backend { no_road, state, flows, .. }) => {
-                    Backend { no_road, state, flows, ..Backend::new(member, probes, cold) }
+                Some(Backend { no_road, state, flows, agent, .. }) => {
+                    Backend { no_road, state, flows, agent, ..Backend::new(member, probes, cold) }
                 }
                 None => Backend::new(member, probes, cold),
             },
         ));
         for mut backend in old.into_values() {
             backend.removed = true;
+            backend.watched_until.get_or_insert(now + self.settings.drain_timeout);
             backend.start_drain(now + self.settings.drain_timeout, now);
             self.backends.push(backend);
         }
@@ -251,6 +253,7 @@ impl Pool {
         self.positions.insert(member.endpoint, self.backends.len());
         let mut backend = Backend::new(member, self.settings.probes.len(), true);
         backend.removed = true;
+        backend.watched_until = Some(now + self.settings.drain_timeout);
         backend.start_drain(deadline, now);
         self.backends.push(backend);
         (self.stale, self.pending.forwarding) = (true, true);
@@ -260,11 +263,25 @@ impl Pool {
     pub fn count_flows(&mut self, began: Instant, mut flows: impl FnMut(Endpoint) -> Flows) {
         for backend in &mut self.backends {
             backend.flows = flows(backend.endpoint());
-            let idle = !backend.takes_new() && backend.kept_flows() == 0;
             if let Some(drain) = backend.drain.as_mut().filter(|drain| drain.since < began) {
-                self.stale |= std::mem::replace(&mut drain.idle, idle) != idle;
+                drain.counted.get_or_insert(began);
+                self.stale |= backend.judge_idleness();
             }
         }
+    }
+
+    /// Takes what is known of a backend's agent. Costs O(1).
+    pub fn set_agent(&mut self, endpoint: Endpoint, agent: Agent) {
+        let drain_timeout = self.settings.drain_timeout;
+        self.change(endpoint, |backend| {
+            if let Some(until) = &mut backend.watched_until
+                && let Some(report) = agent.count().filter(|report| report.connections > 0)
+            {
+                *until = (*until).max(report.taken + drain_timeout);
+            }
+            let before = std::mem::replace(&mut backend.agent, agent);
+            backend.judge_idleness() || before.state != backend.agent.state
+        });
     }
 
     /// Takes the counters behind passive health. Call it about once a second.
