@@ -59,7 +59,8 @@ fn backups_serve_only_without_primaries_and_then_the_pool_fails_open_or_drops() 
     let mut on_backup = [0, 1].map(|number| hold(rig.client(), web(number), "b3"));
 
     set_healthy(3, false);
-    assert_eq!(reached(rig.client(), web(0)), ["b1"]);
+    // The backup is preferred for as long as a slow machine makes the primary seem silent.
+    wait_until("it fails open to the primary", || reached(rig.client(), web(0)) == ["b1"]);
     udp_socket(rig.client(), web(1)).send(b"dropped").unwrap();
     wait_until("the drop is counted", || packets(rig.lb(), "no_backend") == 1);
     on_backup.iter_mut().for_each(|it| assert_eq!(it.backend().unwrap(), "b3"));

@@ -1,5 +1,6 @@
 //! What operators meet in the field, with real sockets, daemons, agents and servers.
 
+mod checks;
 mod client;
 mod headers;
 mod health;

@@ -17,12 +17,17 @@ use crate::{
 const NAT: &str = "forward = \"nat\"";
 
 /// Port 8080 of both VIPs, mapped to port 80 of every backend.
-fn start_mapped(site: Site) -> Rig {
+fn mapped_config(site: &Site) -> String {
     let mut config = site.config_head();
     for family in Family::BOTH {
         let backends: Vec<_> = site.backends.iter().map(|it| it.ip.port(family, 80)).collect();
         config += &pooled(&format!("{family:?}"), VIP.port(family, 8080), &backends, [NAT, STEADY]);
     }
+    config
+}
+
+fn start_mapped(site: Site) -> Rig {
+    let config = mapped_config(&site);
     Rig::bare(site, &config)
 }
 
@@ -61,6 +66,25 @@ fn too_big_errors_from_routers_are_translated_both_ways() {
         round_trip(&mut hold(rig.client(), VIP.port(family, 8080), "b1"), &payload(100_000));
         assert_eq!(learnt_mtu(rig.client(), VIP.of(family)), Some(1400));
         assert_eq!(learnt_mtu(backend, rig.lb().ip.of(family)), Some(1300));
+    }
+}
+
+#[test]
+fn replies_cross_from_the_backends_interface_to_the_clients() {
+    let site = Site::builder().routed_backends(1).build();
+    let lb = site.balancer();
+    lb.plug("eth1", &site.router, "far", 1500);
+    lb.add_address("eth1", "10.0.2.11/24");
+    lb.add_address("eth1", "fd00:2::11/64");
+    let config = mapped_config(&site).replace("\"eth0\"", "\"eth0\", \"eth1\"");
+    let rig = Rig::bare(site, &config);
+    let backend = &rig.site.backends[0];
+    for (family, source) in [(Family::V4, "10.0.2.11"), (Family::V6, "fd00:2::11")] {
+        let mut connection = hold(rig.client(), VIP.port(family, 8080), "b1");
+        assert_eq!(connection.get("/").unwrap().client.to_string(), source);
+        round_trip(&mut connection, &payload(200_000));
+        let _echo = UdpEcho::start(backend, backend.ip.port(family, 80));
+        echo(&udp_socket(rig.client(), VIP.port(family, 8080)), &payload(3000));
     }
 }
 

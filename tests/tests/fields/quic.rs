@@ -1,8 +1,12 @@
 //! QUIC-LB connection IDs, with quinn at both ends.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{SocketAddr, UdpSocket},
+    sync::Arc,
+    time::Duration,
+};
 
-use lb_tests::{DEADLINE, Family, Machine, Site};
+use lb_tests::{DEADLINE, Family, Site};
 use quinn::{
     ClientConfig, ConnectionId, ConnectionIdGenerator, Endpoint, EndpointConfig, ServerConfig,
     TokioRuntime,
@@ -70,45 +74,45 @@ fn a_connection_keeps_its_backend_when_the_client_moves_in_mid_transfer() {
     rig.lb().wait_until_all_up();
 
     for (_, server) in services {
-        let transfer = transfer_while_moving(rig.client(), server, client_config.clone());
-        let sources = runtime.block_on(tokio::time::timeout(DEADLINE, transfer)).expect("in time");
-        let mut by_flow_hash: Vec<_> = (sources.iter())
-            .map(|source| rig.lb().lodestone(&format!("explain {source} {server}/udp --json")))
-            .map(|json| serde_json::from_str::<serde_json::Value>(&json).unwrap()["backend"].take())
-            .collect();
-        by_flow_hash.dedup();
-        assert!(by_flow_hash.len() > 1, "the flow hash alone would have kept it in place");
+        let other = if server.is_ipv4() { "198.51.100.3:0" } else { "[2001:db8:c::3]:0" };
+        let homes = [rig.client().ip.port(family_of(server), 0), other.parse().unwrap()];
+        let sockets = homes.repeat(10).into_iter().map(|home| rig.client().udp(home));
+        let sockets: Vec<_> = sockets.collect();
+        let mut by_flow_hash = sockets.iter().map(|socket| {
+            let source = socket.local_addr().unwrap();
+            let json = rig.lb().lodestone(&format!("explain {source} {server}/udp --json"));
+            serde_json::from_str::<serde_json::Value>(&json).unwrap()["backend"].take()
+        });
+        let first = by_flow_hash.next().unwrap();
+        assert!(by_flow_hash.any(|it| it != first), "the flow hash alone would keep it in place");
+
+        let transfer = transfer_while_moving(sockets, server, client_config.clone());
+        runtime.block_on(tokio::time::timeout(DEADLINE, transfer)).expect("a finished transfer");
     }
 }
 
-/// Returns the addresses that the client has had.
 async fn transfer_while_moving(
-    client: &Machine,
+    mut sockets: Vec<UdpSocket>,
     server: SocketAddr,
     config: ClientConfig,
-) -> Vec<SocketAddr> {
-    const MOVES: usize = 14;
-    let other = if server.is_ipv4() { "198.51.100.3:0" } else { "[2001:db8:c::3]:0" };
-    let homes = [client.ip.port(family_of(server), 0), other.parse().unwrap()];
-    let socket = client.udp(homes[0]);
-    let endpoint = Endpoint::new(<_>::default(), None, socket, Arc::new(TokioRuntime)).unwrap();
+) {
+    let first = sockets.remove(0);
+    let endpoint = Endpoint::new(<_>::default(), None, first, Arc::new(TokioRuntime)).unwrap();
     let connection = endpoint.connect_with(config, server, SERVER_NAME).unwrap().await.unwrap();
     let (mut send, mut receive) = connection.open_bi().await.unwrap();
 
-    let (part, mut sources) = (payload(30_000), Vec::new());
+    let part = payload(20_000);
     send.write_all(&part).await.unwrap();
-    for home in homes.into_iter().cycle().skip(1).take(MOVES) {
+    for socket in sockets {
         // One part is always on its way.
         send.write_all(&part).await.unwrap();
         let mut echoed = vec![0; part.len()];
         receive.read_exact(&mut echoed).await.unwrap();
         assert!(echoed == part);
-        sources.push(endpoint.local_addr().unwrap());
-        endpoint.rebind(client.udp(home)).unwrap();
+        endpoint.rebind(socket).unwrap();
     }
     send.finish().unwrap();
     assert!(receive.read_to_end(part.len()).await.unwrap() == part);
-    sources
 }
 
 async fn echo_streams(server: Endpoint) {

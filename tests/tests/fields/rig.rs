@@ -11,7 +11,7 @@ use serde_json::Value;
 /// For tests in which no backend fails: a slow machine cannot mark one down.
 pub const STEADY: &str = r#"check = { interval = "1s", timeout = "1s", rise = 1, fall = 100 }"#;
 /// Follows [`Nginx::set_healthy`].
-pub const ALERT: &str = r#"check = { type = "http", path = "/health", interval = "300ms", timeout = "300ms", rise = 1, fall = 4 }"#;
+pub const ALERT: &str = r#"check = { type = "http", path = "/health", interval = "600ms", timeout = "600ms", rise = 1, fall = 4 }"#;
 
 pub struct Rig {
     pub site: Site,

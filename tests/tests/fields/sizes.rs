@@ -45,6 +45,25 @@ fn a_clients_path_mtu_discovery_carries_uploads_over_a_narrow_path() {
 }
 
 #[test]
+fn uploads_without_df_are_split_to_fit_an_mtu_that_has_just_fallen() {
+    let site = Site::builder().backends(1).build();
+    site.client.sysctl("net.ipv4.ip_no_pmtu_disc", 1);
+    let roads = Roads::start(site);
+    let client = roads.rig.client();
+    let ipv4 = roads.all.iter().filter(|road| road.vip.is_ipv4());
+    let mut held: Vec<_> = ipv4.map(|road| hold(client, road.vip, "b1")).collect();
+    for backend in roads.rig.site.backends[0].ip.both() {
+        roads.rig.lb().sh(&format!("ip route add {backend} dev eth0 mtu 1300"));
+    }
+    wait_until("packets are split", || {
+        round_trip(&mut held[0], &payload(5000));
+        packets(roads.rig.lb(), "oversize") > 0
+    });
+    held.iter_mut().for_each(|connection| round_trip(connection, &payload(100_000)));
+    assert_eq!(packets(roads.rig.lb(), "too_big"), 0);
+}
+
+#[test]
 fn fragments_in_either_order_and_full_size_packets_without_df_arrive_whole() {
     let site = Site::builder().backends(2).build();
     site.client.sysctl("net.ipv4.ip_no_pmtu_disc", 1);

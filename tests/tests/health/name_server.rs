@@ -1,4 +1,4 @@
-//! A DNS server on loopback, whose records and failures a test sets.
+//! A DNS server whose records and failures a test sets.
 
 use std::{
     net::SocketAddr,
@@ -27,7 +27,11 @@ struct Zone {
 impl NameServer {
     /// It runs until its runtime ends.
     pub async fn start() -> Self {
-        let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+        Self::start_at(([127, 0, 0, 1], 0).into()).await
+    }
+
+    pub async fn start_at(address: SocketAddr) -> Self {
+        let socket = UdpSocket::bind(address).await.unwrap();
         let zone = Arc::new(Mutex::new(Zone { records: Vec::new(), failure: |_| None }));
         let server = Self { address: socket.local_addr().unwrap(), zone: zone.clone() };
         tokio::spawn(async move {

@@ -2,9 +2,11 @@
 
 use std::{fs, net::UdpSocket};
 
-use etherparse::{IpFragOffset, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, UdpHeader};
-use lb_tests::{Family, Site, UdpEcho, VIP, http, wait_until};
-use socket2::{Domain, Protocol, Socket, Type};
+use lb_tests::{
+    Family, Site, UdpEcho, VIP, http,
+    raw::{self, RawSender},
+    wait_until,
+};
 
 use crate::serving::{FAST_CHECK, Serving, web_config};
 
@@ -57,39 +59,8 @@ fn full_size_packets_without_df_and_full_size_fragments_arrive_whole() {
     }
 }
 
-/// The IP packets of a datagram from `socket`, in fragments that are as big as a link allows.
-fn fragments(site: &Site, socket: &UdpSocket, family: Family, payload: &[u8]) -> Vec<Vec<u8>> {
-    let port = socket.local_addr().unwrap().port();
-    let client = site.client.ip;
-    let v4 = Ipv4Header::new(0, 64, IpNumber::UDP, client.v4.octets(), VIP.v4.octets()).unwrap();
-    let (source, destination) = (client.v6.octets(), VIP.v6.octets());
-    let next_header = IpNumber::IPV6_FRAGMENTATION_HEADER;
-    let v6 = Ipv6Header { source, destination, next_header, hop_limit: 64, ..<_>::default() };
-    let udp = match family {
-        Family::V4 => UdpHeader::with_ipv4_checksum(port, ECHO_PORT, &v4, payload),
-        Family::V6 => UdpHeader::with_ipv6_checksum(port, ECHO_PORT, &v6, payload),
-    };
-    let datagram = [&udp.unwrap().to_bytes(), payload].concat();
-    let pieces = datagram.chunks(1448).zip((0..).step_by(1448)).map(|(data, start)| {
-        let fragment_offset = IpFragOffset::try_new(start / 8).unwrap();
-        let more_fragments = usize::from(start) + data.len() < datagram.len();
-        if family == Family::V4 {
-            // The kernel fills in the length and the checksum.
-            let header = Ipv4Header {
-                identification: port,
-                dont_fragment: false,
-                more_fragments,
-                fragment_offset,
-                ..v4.clone()
-            };
-            return [&header.to_bytes()[..], data].concat();
-        }
-        let header = Ipv6Header { payload_length: data.len() as u16 + 8, ..v6.clone() };
-        let fragment =
-            Ipv6FragmentHeader::new(IpNumber::UDP, fragment_offset, more_fragments, port.into());
-        [&header.to_bytes()[..], &fragment.to_bytes(), data].concat()
-    });
-    pieces.collect()
+fn fragments(socket: &UdpSocket, payload: &[u8]) -> Vec<Vec<u8>> {
+    raw::fragments(socket.local_addr().unwrap(), socket.peer_addr().unwrap(), payload)
 }
 
 #[test]
@@ -123,7 +94,7 @@ fn fragments_arrive_in_any_order_through_nat() {
 fn a_fragment_whose_first_never_comes_is_counted() {
     let site = Site::builder().backends(1).build();
     let _echo = start_echo(&site, Family::V4);
-    let fragments = fragments(&site, &client_socket(&site, Family::V4), Family::V4, &payload(3000));
+    let fragments = fragments(&client_socket(&site, Family::V4), &payload(3000));
     send_packets(&site, Family::V4, &fragments[1..]);
     site.balancer().wait_for_status("both are given up", |status| {
         status.0["slow_path_drops"]["first_never_came"] == 2
@@ -133,21 +104,15 @@ fn a_fragment_whose_first_never_comes_is_counted() {
 fn assert_any_order_is_echoed(site: &Site, family: Family) {
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
         let socket = client_socket(site, family);
-        let fragments = fragments(site, &socket, family, &payload(3000));
+        let fragments = fragments(&socket, &payload(3000));
         send_packets(site, family, &order.map(|number| fragments[number].clone()));
         assert_echoed(&socket, &payload(3000));
     }
 }
 
 fn send_packets(site: &Site, family: Family, packets: &[Vec<u8>]) {
-    let (vip, with_headers) = (VIP.port(family, 0), Protocol::from(libc::IPPROTO_RAW));
-    let raw = site
-        .client
-        .run(|| Socket::new(Domain::for_address(vip), Type::RAW, Some(with_headers)))
-        .unwrap();
-    for packet in packets {
-        raw.send_to(packet, &vip.into()).unwrap();
-    }
+    let sender = RawSender::new(&site.client, VIP.of(family));
+    packets.iter().for_each(|packet| sender.send(packet));
 }
 
 /// Sends datagrams of `length`, which may not be split, until the client has learnt `mtu`.
