@@ -43,6 +43,7 @@ fn build_ebpf(out_dir: PathBuf) -> Result<()> {
     let target_dir = out_dir.ancestors().nth(4).context("OUT_DIR is too shallow")?.join("bpf");
     let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::var("CARGO_CFG_TARGET_ARCH")?);
     let flags = [&arch, "-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"];
+    check_tools()?;
     let status = Command::new(env::var("CARGO")?)
         .args(["build", "--package=lb-ebpf", "--bins", "--profile=ebpf", "-Zbuild-std=core"])
         .args(["--target", TARGET, "--target-dir"])
@@ -51,14 +52,23 @@ fn build_ebpf(out_dir: PathBuf) -> Result<()> {
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
-    ensure!(
-        status.success(),
-        "the eBPF programs did not build. They need rust-src and bpf-linker: \
-         `cargo xtask setup` installs both"
-    );
+    ensure!(status.success(), "the eBPF programs did not build");
     for object in OBJECTS {
         let built = target_dir.join(TARGET).join("ebpf").join(object);
         fs::copy(built, out_dir.join(object))?;
     }
+    Ok(())
+}
+
+/// `cargo install` brings neither, and the compiler's own errors do not say what to do.
+fn check_tools() -> Result<()> {
+    let sysroot = Command::new(env::var("RUSTC")?).args(["--print", "sysroot"]).output()?.stdout;
+    let core =
+        Path::new(str::from_utf8(&sysroot)?.trim()).join("lib/rustlib/src/rust/library/core");
+    ensure!(core.exists(), "rust-src is missing: run `rustup component add rust-src`");
+    ensure!(
+        Command::new("bpf-linker").arg("--version").output().is_ok(),
+        "bpf-linker is missing: run `cargo install bpf-linker@0.10.4 --locked`"
+    );
     Ok(())
 }

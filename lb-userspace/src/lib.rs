@@ -21,6 +21,8 @@ pub mod plan;
 
 pub mod pool;
 
+mod privilege;
+
 pub mod probe_road;
 
 #[cfg(feature = "proxy")]

@@ -1,7 +1,7 @@
 //! `cargo xtask`. It builds with nothing but cargo, because it installs everything else.
 
+mod package;
 mod setup;
-mod shell;
 mod test;
 mod vm;
 
@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Parser;
+use xtask::shell;
 
 use crate::shell::{cargo, hand_over, root_runner, run};
 
@@ -36,6 +37,12 @@ enum Task {
         /// Run only the tests on Debian's kernels, in QEMU
         #[arg(long)]
         kernels: bool,
+    },
+    /// Build a static binary and a .deb, in target/package
+    Package {
+        /// Then serve traffic with it, and with `cargo install --git` of the last commit
+        #[arg(long)]
+        test: bool,
     },
     /// Time a packet through the XDP program; `bench --help` has the options
     #[command(disable_help_flag = true)]
@@ -77,6 +84,15 @@ fn perform(task: Task) -> Result<()> {
                 test::run_tests(filter.as_deref())?;
             }
             vm::run_tests(filter.as_deref())
+        }
+        Task::Package { test } => {
+            setup::for_package()?;
+            let binary = package::build()?;
+            if test {
+                setup::for_tests()?;
+                package::test(&binary)?;
+            }
+            Ok(())
         }
         Task::Bench { options } => {
             setup::for_benchmark()?;

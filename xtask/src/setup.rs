@@ -1,13 +1,10 @@
 //! Installs what is missing, and nothing else.
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-};
+use std::{env, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{as_root, cargo, command, is_installed, output, run, say, succeeds};
+use crate::shell::{as_root, cargo, cargo_bin, command, is_installed, output, run, say, succeeds};
 
 /// The newest release that links with rustc's own LLVM, and so needs no system package.
 const BPF_LINKER: &str = "bpf-linker@0.10.4";
@@ -27,11 +24,13 @@ const DEMO_TOOLS: &[Tool] = &[
 const TEST_TOOLS: &[Tool] = &[
     ("bpftool", "bpftool"),
     ("busybox", "busybox-static"),
+    ("jsonschema", "python3-jsonschema"),
     ("nft", "nftables"),
     ("ping", "iputils-ping"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("setpriv", "util-linux"),
     ("sysctl", "procps"),
+    ("systemd-analyze", "systemd"),
     ("tcpdump", "tcpdump"),
     ("tshark", "tshark"),
 ];
@@ -42,6 +41,11 @@ const SERVICES: &[&str] = &["nginx"];
 pub fn for_benchmark() -> Result<()> {
     ebpf_toolchain()?;
     packages(LAB_TOOLS)
+}
+
+pub fn for_package() -> Result<()> {
+    ebpf_toolchain()?;
+    packages(&[("dpkg-deb", "dpkg")])
 }
 
 pub fn for_demo() -> Result<()> {
@@ -59,12 +63,6 @@ pub fn for_tests() -> Result<()> {
         }
     }
     grpcurl()
-}
-
-/// Where `cargo install` puts programs.
-pub fn cargo_bin() -> PathBuf {
-    let default = || env::home_dir().unwrap_or_default().join(".cargo");
-    env::var_os("CARGO_HOME").map_or_else(default, PathBuf::from).join("bin")
 }
 
 fn ebpf_toolchain() -> Result<()> {

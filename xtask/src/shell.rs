@@ -87,6 +87,12 @@ pub fn find_program(program: &str) -> Option<PathBuf> {
     env::split_paths(&search_path()).map(|dir| dir.join(program)).find(|path| path.is_file())
 }
 
+/// Where `cargo install` puts programs.
+pub fn cargo_bin() -> PathBuf {
+    let default = || env::home_dir().unwrap_or_default().join(".cargo");
+    env::var_os("CARGO_HOME").map_or_else(default, PathBuf::from).join("bin")
+}
+
 /// The words that make a program run as root, with this user's path.
 fn root_words() -> Result<Vec<String>> {
     let mut words = vec!["env".into(), format!("PATH={}", search_path().display())];
@@ -107,7 +113,7 @@ fn needs_sudo() -> Result<bool> {
 fn search_path() -> OsString {
     let mut path = env::var_os("PATH").unwrap_or_default();
     path.push(":/usr/sbin:/sbin:");
-    path.push(crate::setup::cargo_bin());
+    path.push(cargo_bin());
     path
 }
 

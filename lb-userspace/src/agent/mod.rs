@@ -53,9 +53,11 @@ pub async fn run(settings: &Settings, mut load: impl FnMut() -> Result<Config>) 
     let listeners = Server::listen()?;
     let mut changes = LinkChanges::open().context("cannot watch the network interfaces")?;
     let mut backend = Backend::start(settings, &config)?;
+    crate::privilege::give_up_mounting()?;
     let server = Server::start(listeners, backend.setup(), settings)?;
     let mut refusals = Refusals::open(settings)?;
     info!("this host is a backend");
+    crate::daemon::tell_service_manager();
 
     let [mut repair, mut look] = [REPAIR_INTERVAL, REFUSAL_INTERVAL].map(|period| {
         let mut timer = interval(period);

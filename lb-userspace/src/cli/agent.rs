@@ -15,7 +15,7 @@ pub struct Arguments {
     /// The same config file as the balancers'
     #[arg(long, value_name = "FILE", required_unless_present_any = ["interface", "listen"])]
     #[arg(conflicts_with_all = ["interface", "listen", "balancers", "forward"])]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// The interface on which the balancers' packets arrive; repeatable
     #[arg(long, value_name = "NAME", requires = "listen")]
     interface: Vec<String>,

@@ -7,6 +7,7 @@ mod backend;
 mod check;
 mod detach;
 mod explain;
+mod generate;
 mod output;
 mod places;
 #[cfg(feature = "proxy")]
@@ -19,27 +20,29 @@ mod status;
 mod upgrade;
 mod wait;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, error::ErrorKind};
 
-use crate::config::{Keyword, Role};
+use crate::{
+    config::{Keyword, Role},
+    privilege,
+};
 
 pub fn main() -> ExitCode {
     let Cli { command, options } = Cli::parse();
     let command = command.unwrap_or_else(|| Command::Status(Default::default()));
     let options = options.settle(&command);
-    let outcome = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(WORKER_THREADS)
-        .enable_all()
-        .build()
-        .map_err(anyhow::Error::from)
-        .and_then(|runtime| {
-            let outcome = runtime.block_on(command.run(&options));
-            runtime.shutdown_background();
-            outcome
-        });
+    let outcome = runtime_for(&command, &options).and_then(|runtime| {
+        let outcome = runtime.block_on(command.run(&options));
+        runtime.shutdown_background();
+        outcome
+    });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
         usage.exit();
@@ -51,6 +54,19 @@ pub fn main() -> ExitCode {
         output::error(&error);
     }
     ExitCode::FAILURE
+}
+
+/// A command that keeps running gives up what privilege it can, before any thread starts.
+fn runtime_for(command: &Command, options: &Options) -> Result<tokio::runtime::Runtime> {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if let Some((needed, config)) = command.needs() {
+        let program = std::env::current_exe()?;
+        let mut paths = vec![&*program, &options.socket, &options.state_dir, &options.pin_dir];
+        paths.extend(config);
+        privilege::keep_only(needed, &paths)?;
+        runtime.on_thread_start(|| privilege::give_up_mounting().expect("dropping is allowed"));
+    }
+    Ok(runtime.worker_threads(WORKER_THREADS).enable_all().build()?)
 }
 
 /// The kernel does the forwarding, so the control plane leaves a big machine's cores to it.
@@ -126,6 +142,9 @@ enum Command {
     Announce,
     /// Re-execute the installed binary, losing no packet
     Upgrade,
+    /// Make shell completions, man pages or the config's JSON Schema
+    #[command(subcommand)]
+    Generate(generate::What),
 }
 
 impl GivenOptions {
@@ -151,6 +170,17 @@ impl GivenOptions {
 }
 
 impl Command {
+    /// The capabilities and the config file of a command that keeps running.
+    fn needs(&self) -> Option<(&'static [caps::Capability], Option<&Path>)> {
+        match self {
+            Self::Run(arguments) => Some((privilege::BALANCER, arguments.config.as_deref())),
+            Self::Agent(arguments) => Some((privilege::AGENT, arguments.config.as_deref())),
+            #[cfg(feature = "proxy")]
+            Self::Proxy(arguments) => Some((privilege::TIER, Some(&arguments.config))),
+            _ => None,
+        }
+    }
+
     async fn run(self, options: &Options) -> Result<()> {
         match self {
             Self::Run(arguments) => run::run(arguments, options).await,
@@ -167,6 +197,7 @@ impl Command {
             Self::Withdraw => announce::withdraw(options).await,
             Self::Announce => announce::announce(options).await,
             Self::Upgrade => upgrade::run(options).await,
+            Self::Generate(what) => generate::run(&what),
         }
     }
 }

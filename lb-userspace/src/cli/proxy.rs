@@ -29,7 +29,7 @@ const RESUME_PAUSE: Duration = Duration::from_secs(1);
 pub struct Arguments {
     /// The config file. SIGHUP reads it again
     #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    pub config: PathBuf,
     /// Only check that this binary could take over from the running proxy
     #[arg(long = &daemon::PREFLIGHT_FLAG[2..], hide = true)]
     preflight: bool,

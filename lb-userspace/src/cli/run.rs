@@ -19,7 +19,7 @@ pub struct Arguments {
     /// The config file. SIGHUP reads it again
     #[arg(long, value_name = "FILE", required_unless_present_any = ["interface", "listen"])]
     #[arg(conflicts_with_all = ["interface", "listen", "backend", "forward", "xdp_mode"])]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// The interface to attach to; repeatable
     #[arg(long, value_name = "NAME", requires = "listen")]
     interface: Vec<String>,

@@ -37,3 +37,6 @@ pub use problem::{Place, Problem};
 pub use role::Role;
 pub use source::{Source, load, parse};
 pub use text::{format_ports, format_quic_id, parse_duration, parse_ports, parse_quic_id};
+
+/// The keys and their types as a JSON Schema, for editors.
+pub const SCHEMA: &str = include_str!("schema.json");

@@ -25,7 +25,7 @@ pub use change::{Editing, Order, Selection};
 pub use handle::{Handle, Refusal};
 pub use pools::{Pools, Reach};
 pub use report::Idleness;
-pub use serve::{Exit, Signals, serve, serve_resumably};
+pub use serve::{Exit, Signals, serve, serve_resumably, tell_service_manager};
 pub use tier::Tier;
 use tracing::{info, warn};
 pub use upgrade::{CAN_START, Installed, PREFLIGHT_FLAG};

@@ -82,6 +82,7 @@ pub async fn serve_resumably<T: Tier>(
 ) -> Result<(Exit, Desired)> {
     let (handle, mut requests) = Handle::new();
     let server = tokio::spawn(api::server(listener, handle, installed).await?);
+    tell_service_manager();
     let exit = daemon.run(&mut requests, signals).await;
     let outcome = daemon.finish(exit).await;
     drop(requests);
@@ -89,6 +90,13 @@ pub async fn serve_resumably<T: Tier>(
         error!("the API failed: {fault}");
     }
     outcome.map(|desired| (exit, desired))
+}
+
+/// Lets systemd, if it started this process, go on with the units that wait for it.
+pub fn tell_service_manager() {
+    if let Err(fault) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot tell the service manager that the start is complete: {fault}");
+    }
 }
 
 impl<T: Tier> Daemon<T> {

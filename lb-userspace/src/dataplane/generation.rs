@@ -1,6 +1,6 @@
 //! Loads the balancer's programs, with maps big enough for a plan.
 
-use std::sync::Arc;
+use std::{fs, sync::Arc};
 
 use anyhow::{Context, Result, anyhow};
 use aya::{
@@ -160,10 +160,15 @@ impl Generation {
         }
     }
 
-    pub fn runner(&mut self) -> Result<Runner> {
-        let info = xdp(&mut self.ebpf, REPLAY_PROGRAM).info()?;
-        let attach_type = aya_obj::programs::XdpAttachType::Interface;
-        let program = Xdp::from_program_info(info, REPLAY_PROGRAM.into(), attach_type)?;
+    pub fn runner(&mut self, pinned: &Pinned) -> Result<Runner> {
+        // aya opens a second handle only by pin, or by id, which needs CAP_SYS_ADMIN.
+        let pin = pinned.path(REPLAY_PROGRAM);
+        if pin.exists() {
+            fs::remove_file(&pin)?;
+        }
+        xdp(&mut self.ebpf, REPLAY_PROGRAM).pin(&pin)?;
+        let program = Xdp::from_pin(&pin, aya_obj::programs::XdpAttachType::Interface)?;
+        fs::remove_file(pin)?;
         Ok(Runner::new(program, self.maps.clone()))
     }
 

@@ -182,7 +182,7 @@ impl Dataplane {
         drop(numbering);
 
         generation.follow_local_agent(&self.settings);
-        let mut runner = generation.runner()?;
+        let mut runner = generation.runner(&self.pinned)?;
         let now = runner.now()?;
         self.pinned.migrate(&generation.maps, now)?;
         runner.follow_host(&plan.host, writer.takes_hand_backs());

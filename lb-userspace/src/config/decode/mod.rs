@@ -106,3 +106,22 @@ fn home_of(key: &str) -> Option<&'static str> {
     ];
     homes.into_iter().find(|(keys, _)| keys.contains(&key)).map(|(_, home)| home)
 }
+
+#[cfg(test)]
+#[test]
+fn the_schema_has_the_same_keys() {
+    let schema: serde_json::Value = serde_json::from_str(super::SCHEMA).unwrap();
+    let tables = [
+        ("", KEYS),
+        ("/definitions/node", node::KEYS),
+        ("/definitions/fleet", node::FLEET_KEYS),
+        ("/definitions/service", service::KEYS),
+        ("/definitions/pool", pool::KEYS),
+        ("/definitions/check/anyOf/1", check::KEYS),
+    ];
+    for (place, keys) in tables {
+        let listed = schema.pointer(place).unwrap()["properties"].as_object().unwrap().keys();
+        let listed: BTreeSet<_> = listed.map(String::as_str).collect();
+        assert_eq!(listed, keys.iter().copied().collect(), "schema.json at {place:?}");
+    }
+}

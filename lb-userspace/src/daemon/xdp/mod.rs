@@ -81,6 +81,7 @@ impl Xdp {
         let takes_over = dataplane::is_pinned(&undo.pin_dir);
         let early_lock = undo.pin_dir.exists().then(|| lock(&undo.pin_dir)).transpose()?;
         let dataplane = Dataplane::open(settings)?;
+        crate::privilege::give_up_mounting()?;
         let pin_lock = early_lock.map_or_else(|| lock(&undo.pin_dir), Ok)?;
         let network = Network::start(config, state_dir)?;
         Ok(Self {
