@@ -30,6 +30,9 @@ pub mod proxy;
 
 pub mod slow_path;
 
+#[cfg(feature = "socket-tier")]
+pub mod socket_tier;
+
 pub mod store;
 
 mod sys;

@@ -10,12 +10,12 @@ mod explain;
 mod generate;
 mod output;
 mod places;
-#[cfg(feature = "proxy")]
-mod proxy;
 mod proxy_status;
 mod ready;
 mod remote;
 mod run;
+#[cfg(feature = "socket-tier")]
+mod socket_tier;
 mod status;
 mod upgrade;
 mod wait;
@@ -120,7 +120,7 @@ enum Command {
     Agent(agent::Arguments),
     /// Run the HTTP tier in the foreground; needs no privilege
     #[cfg(feature = "proxy")]
-    Proxy(proxy::Arguments),
+    Proxy(socket_tier::Arguments),
     /// Stop forwarding, and undo all that `run` or `agent` set up
     Detach,
     /// Show services, backends, health, shares and rates
@@ -186,7 +186,9 @@ impl Command {
             Self::Run(arguments) => run::run(arguments, options).await,
             Self::Agent(arguments) => agent::run(arguments, options).await,
             #[cfg(feature = "proxy")]
-            Self::Proxy(arguments) => proxy::run(arguments, options).await,
+            Self::Proxy(arguments) => {
+                socket_tier::run::<crate::proxy::Proxy>(arguments, options).await
+            }
             Self::Detach => detach::run(options).await,
             Self::Status(arguments) => status::run(arguments, options).await,
             Self::Ready(arguments) => ready::run(arguments, options).await,

@@ -16,4 +16,4 @@ mod live;
 mod serve;
 mod upstream;
 
-pub use control::{Predecessor, Proxy, Successor};
+pub use control::Proxy;

@@ -4,7 +4,7 @@
 
 pub mod bpf_link;
 
-#[cfg(feature = "proxy")]
+#[cfg(feature = "socket-tier")]
 pub mod descriptors;
 
 pub mod ethtool;

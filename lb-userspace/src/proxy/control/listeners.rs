@@ -4,13 +4,13 @@ use std::{
     collections::BTreeMap,
     io,
     net::{SocketAddr, TcpListener},
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
-use socket2::{Domain, Socket, Type};
+use socket2::Type;
 use tokio::sync::mpsc;
 use tracing::info;
 
@@ -20,10 +20,8 @@ use crate::{
         live::{Entrance, Shared, Site},
         serve::{Door, Worker},
     },
+    socket_tier::sockets::{BACKLOG, bind, check_free, refusal},
 };
-
-/// The kernel lowers it to `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
 
 /// Sockets that no site has yet.
 pub type Bound = BTreeMap<SocketAddr, Vec<Arc<TcpListener>>>;
@@ -43,9 +41,9 @@ struct Listening {
 }
 
 impl Listeners {
-    pub fn new(shared: Arc<Shared>, worker_count: usize, sockets: Vec<TcpListener>) -> Self {
+    pub fn new(shared: Arc<Shared>, worker_count: usize, sockets: Vec<OwnedFd>) -> Self {
         let mut inherited = Bound::new();
-        for socket in sockets {
+        for socket in sockets.into_iter().map(TcpListener::from) {
             if let Ok(address) = socket.local_addr() {
                 inherited.entry(address).or_default().push(socket.into());
             }
@@ -59,9 +57,9 @@ impl Listeners {
         let mut bound = Bound::new();
         for (name, site) in &config.sites {
             for &address in site.listen.iter().filter(|it| !self.listening.contains_key(it)) {
-                let sockets = self.sockets_for(address).map_err(|error| {
-                    anyhow!("http.{name}: cannot listen on {address}: {error}{}", fix(&error))
-                })?;
+                let sockets = self
+                    .sockets_for(address)
+                    .map_err(|error| refusal(&format!("http.{name}"), address, &error))?;
                 bound.insert(address, sockets);
             }
         }
@@ -118,13 +116,9 @@ impl Listeners {
     /// Every inherited socket is kept, even beyond the workers, as clients may be waiting in it.
     fn sockets_for(&self, address: SocketAddr) -> io::Result<Vec<Arc<TcpListener>>> {
         let mut sockets = self.inherited.get(&address).cloned().unwrap_or_default();
-        let mut held = self.listening.keys().chain(self.inherited.keys());
-        if !held.any(|held| held.port() == address.port() && held.is_ipv4() == address.is_ipv4()) {
-            // With SO_REUSEPORT, another proxy on this port would silently get half the clients.
-            bind(address, false)?;
-        }
+        check_free(address, Type::STREAM, self.listening.keys().chain(self.inherited.keys()))?;
         while sockets.len() < self.worker_count {
-            sockets.push(bind(address, true)?.into());
+            sockets.push(Arc::new(bind(address, Type::STREAM)?.into()));
         }
         Ok(sockets)
     }
@@ -140,27 +134,5 @@ impl Listeners {
         if self.is_open() {
             info!("site {} listens on {address}", entrance.site.load().name);
         }
-    }
-}
-
-fn bind(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(true)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.set_reuse_port(shares_port)?;
-    // Accepted connections inherit it.
-    socket.set_tcp_nodelay(true)?;
-    socket.bind(&address.into())?;
-    Ok(socket.into())
-}
-
-fn fix(error: &io::Error) -> &'static str {
-    match error.kind() {
-        io::ErrorKind::AddrInUse => "; stop what has it (`ss -ltnp` shows that), or choose another",
-        io::ErrorKind::AddrNotAvailable => "; write one of this host's addresses, or 0.0.0.0",
-        io::ErrorKind::PermissionDenied => "; a port below 1024 needs CAP_NET_BIND_SERVICE",
-        _ => "",
     }
 }

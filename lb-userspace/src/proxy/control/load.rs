@@ -17,7 +17,6 @@ use ring::{hmac, rand::SystemRandom};
 use rustls::server::ProducesTickets;
 
 use super::{
-    files::{Files, Stamp},
     pools::{self, Dialling},
     server_tls,
 };
@@ -35,6 +34,7 @@ use crate::{
         live::{Destination, HeaderChange, Pool, Responses, Route, Site, SiteCounters},
         upstream::Connector,
     },
+    socket_tier::files::{Files, Stamp},
 };
 
 /// In the state directory. The number is the version of its format.

@@ -1,8 +1,6 @@
 //! The proxy's part of the daemon: it turns the config and the pools into what the workers read.
 
-mod files;
 mod follow;
-mod hand_over;
 mod listeners;
 mod load;
 mod pools;
@@ -13,7 +11,7 @@ mod tier;
 use std::{
     cell::RefCell,
     collections::BTreeMap,
-    net::TcpListener,
+    os::fd::OwnedFd,
     path::Path,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -21,7 +19,6 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-pub use hand_over::{Predecessor, Successor};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -35,11 +32,11 @@ use super::live::{Phase, Shared, Site};
 use crate::{
     config::Config,
     daemon::{Installed, Pools},
+    socket_tier::{Predecessor, SocketTier, Successor},
 };
 
 const IDLE_POLL: Duration = Duration::from_millis(10);
 
-/// Outlives the daemon that drives it, so that requests go on through an upgrade, failed or not.
 #[derive(Clone)]
 pub struct Proxy(Rc<RefCell<Control>>);
 
@@ -60,9 +57,8 @@ struct Control {
     failed_upgrade: Option<String>,
 }
 
-impl Proxy {
-    /// `inherited` are the listening sockets of the process that this one takes over from.
-    pub fn new(config: &Config, state_dir: &Path, inherited: Option<Vec<TcpListener>>) -> Self {
+impl SocketTier for Proxy {
+    fn new(config: &Config, state_dir: &Path, inherited: Option<Vec<OwnedFd>>) -> Self {
         let shared = Arc::<Shared>::default();
         Self(Rc::new(RefCell::new(Control {
             config: config.clone(),
@@ -85,14 +81,11 @@ impl Proxy {
         })))
     }
 
-    /// Checks that every file that the config names can be used.
-    pub fn preflight(config: &Config, state_dir: &Path) -> Result<()> {
+    fn preflight(config: &Config, state_dir: &Path) -> Result<()> {
         Loader::new(state_dir).load(config).map(drop)
     }
 
-    /// Starts the installed binary on this process's listening sockets. If that fails, this
-    /// process serves on, and `status` says why.
-    pub fn hand_over(
+    fn hand_over(
         &self,
         installed: &Installed,
         predecessor: Option<&Predecessor>,
@@ -108,8 +101,7 @@ impl Proxy {
         outcome
     }
 
-    /// Takes no more connections, and gives the open ones `stop_timeout` to finish.
-    pub async fn stop(&self) {
+    async fn stop(&self) {
         self.0.borrow_mut().wind_down(Phase::Stopping);
         let patience = self.0.borrow().config.proxy.stop_timeout;
         if tokio::time::timeout(patience, self.idle()).await.is_err() {
@@ -118,8 +110,7 @@ impl Proxy {
         }
     }
 
-    /// Waits until the last connection has ended, once no more are taken.
-    pub async fn idle(&self) {
+    async fn idle(&self) {
         let shared = self.0.borrow().shared.clone();
         while shared.doors.get() > 0 || shared.connections.get() > 0 {
             sleep(IDLE_POLL).await;

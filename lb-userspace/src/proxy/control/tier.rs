@@ -137,7 +137,7 @@ impl Tier for Proxy {
         Err(Refusal::Invalid("`explain` follows a packet, and this is the proxy".into()))
     }
 
-    /// [`Proxy::stop`] follows, which can wait for requests.
+    /// `SocketTier::stop` follows, which can wait for requests.
     fn detach(self) -> Result<()> {
         Ok(())
     }

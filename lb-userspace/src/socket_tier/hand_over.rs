@@ -8,7 +8,6 @@ use std::{
     cell::Cell,
     env,
     io::{self, Write},
-    net::TcpListener,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::{net::UnixStream, process::CommandExt},
@@ -56,11 +55,11 @@ pub struct Successor {
 
 impl Predecessor {
     /// The process that started this one, if an upgrade did, and its listening sockets.
-    pub fn find() -> Result<Option<(Self, Vec<TcpListener>)>> {
+    pub fn find() -> Result<Option<(Self, Vec<OwnedFd>)>> {
         let Some(version) = env::var_os(VARIABLE) else { return Ok(None) };
         ensure!(
             version == VERSION,
-            "the running proxy hands over in a newer way; restart it instead"
+            "the running process hands over in a newer way; restart it instead"
         );
         let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         let (mut lifeline, mut listeners) = (None, Vec::new());
@@ -69,12 +68,12 @@ impl Predecessor {
                 .context("cannot take over the listening sockets")?
             {
                 (LIFELINE, Some(file)) => lifeline = Some(file),
-                (LISTENER, Some(file)) => listeners.push(file.into()),
+                (LISTENER, Some(file)) => listeners.push(file),
                 (END, _) => break,
-                (tag, _) => bail!("the running proxy sent the unknown message {tag}"),
+                (tag, _) => bail!("the running process sent the unknown message {tag}"),
             }
         }
-        let lifeline = lifeline.context("the running proxy sent no lifeline")?;
+        let lifeline = lifeline.context("the running process sent no lifeline")?;
         let watched = tokio::net::UnixStream::from_std(lifeline.try_clone()?.into())?;
         let watcher = Task::spawn(async move {
             let _ = watched.readable().await;
@@ -95,7 +94,7 @@ impl Predecessor {
 
 impl Successor {
     /// Returns once the new process serves.
-    pub(super) fn start<'a>(
+    pub fn start<'a>(
         installed: &Installed,
         predecessor: Option<&Predecessor>,
         listeners: impl Iterator<Item = BorrowedFd<'a>>,
@@ -163,7 +162,9 @@ impl Successor {
                 Err(error) => return Err(error.into()),
             }
         }
-        self.failure.get().map_or(Ok(()), |failure| bail!("an upgraded proxy failed: {failure:?}"))
+        self.failure
+            .get()
+            .map_or(Ok(()), |failure| bail!("an upgraded process failed: {failure:?}"))
     }
 }
 

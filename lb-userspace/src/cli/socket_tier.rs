@@ -1,7 +1,7 @@
-//! `lodestone proxy`.
+//! `lodestone proxy` and `lodestone dns`.
 
 use std::{
-    net::TcpListener,
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,9 +17,9 @@ use tracing::{error, info};
 use super::{Options, output};
 use crate::{
     api::{self, SocketFile},
-    config::{Desired, Rebased, Role, Source},
+    config::{Desired, Rebased, Source},
     daemon::{self, Daemon, Exit, Installed, Signals},
-    proxy::{Predecessor, Proxy, Successor},
+    socket_tier::{Predecessor, SocketTier, Successor},
     store::{self, Store},
 };
 
@@ -30,22 +30,22 @@ pub struct Arguments {
     /// The config file. SIGHUP reads it again
     #[arg(long, value_name = "FILE")]
     pub config: PathBuf,
-    /// Only check that this binary could take over from the running proxy
+    /// Only check that this binary could take over from the running process
     #[arg(long = &daemon::PREFLIGHT_FLAG[2..], hide = true)]
     preflight: bool,
 }
 
-struct Started {
-    daemon: Daemon<Proxy>,
+struct Started<T> {
+    daemon: Daemon<T>,
     listener: UnixListener,
     socket_file: SocketFile,
 }
 
-pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
+pub async fn run<T: SocketTier>(arguments: Arguments, options: &Options) -> Result<()> {
     if arguments.preflight {
         let (source, stored) = (Source::read(&arguments.config)?, store::peek(&options.state_dir)?);
-        let rebased = Desired::start_as(Role::Proxy, source, stored)?;
-        Proxy::preflight(rebased.desired.config(), &options.state_dir)?;
+        let rebased = Desired::start_as(T::ROLE, source, stored)?;
+        T::preflight(rebased.desired.config(), &options.state_dir)?;
         return output::print(daemon::CAN_START);
     }
     output::start_log();
@@ -55,67 +55,71 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
     let (mut predecessor, inherited) = Predecessor::find()?.unzip();
-    let outcome = start(&arguments.config, options, inherited);
+    let outcome = start::<T>(&arguments.config, options, inherited);
     predecessor.iter_mut().for_each(|it| it.tell(outcome.as_ref().map(drop)));
     let mut started = Some(outcome?);
     while let Some(Started { daemon, listener, socket_file }) = started.take() {
-        let proxy = daemon.tier().clone();
+        let tier = daemon.tier().clone();
         let (exit, desired) =
             daemon::serve_resumably(daemon, listener, installed.clone(), &mut signals).await?;
         drop(socket_file);
         if exit == Exit::Upgrade {
-            match proxy.hand_over(&installed, predecessor.as_ref()) {
+            match tier.hand_over(&installed, predecessor.as_ref()) {
                 Ok(successor) => {
                     drop(predecessor);
-                    return retire(&proxy, &successor, &mut signals).await;
+                    return retire(&tier, &successor, &mut signals).await;
                 }
-                Err(error) => error!("not upgraded, and the proxy runs on: {error:#}"),
+                Err(error) => error!("not upgraded, and the old process runs on: {error:#}"),
             }
-            started = resume(&proxy, desired, &arguments.config, options, &mut signals).await;
+            started = resume(&tier, desired, &arguments.config, options, &mut signals).await;
         }
         if started.is_none() {
-            stop(&proxy, &mut signals, |_| ()).await;
+            stop(&tier, &mut signals, |_| ()).await;
         }
     }
     Ok(())
 }
 
 /// `inherited` are the listening sockets that an upgrade hands over.
-fn start(file: &Path, options: &Options, inherited: Option<Vec<TcpListener>>) -> Result<Started> {
+fn start<T: SocketTier>(
+    file: &Path,
+    options: &Options,
+    inherited: Option<Vec<OwnedFd>>,
+) -> Result<Started<T>> {
     let source = Source::read(file)?;
-    Desired::start_as(Role::Proxy, source.clone(), None)?;
+    Desired::start_as(T::ROLE, source.clone(), None)?;
     let store = Store::open(&options.state_dir)?;
-    let rebased = Desired::start_as(Role::Proxy, source, store.load()?)?;
-    let proxy = Proxy::new(rebased.desired.config(), &options.state_dir, inherited);
-    drive(proxy, rebased, store, file, options)
+    let rebased = Desired::start_as(T::ROLE, source, store.load()?)?;
+    let tier = T::new(rebased.desired.config(), &options.state_dir, inherited);
+    drive(tier, rebased, store, file, options)
 }
 
-fn drive(
-    proxy: Proxy,
+fn drive<T: SocketTier>(
+    tier: T,
     rebased: Rebased,
     store: Store,
     file: &Path,
     options: &Options,
-) -> Result<Started> {
+) -> Result<Started<T>> {
     let (listener, socket_file) = api::listen(&options.socket)?;
-    let daemon = Daemon::start(Some(file.into()), rebased, store, proxy)?;
+    let daemon = Daemon::start(Some(file.into()), rebased, store, tier)?;
     Ok(Started { daemon, listener, socket_file })
 }
 
 /// Starts the daemon again after a failed upgrade, unless a signal says to stop.
-async fn resume(
-    proxy: &Proxy,
+async fn resume<T: SocketTier>(
+    tier: &T,
     desired: Desired,
     file: &Path,
     options: &Options,
     signals: &mut Signals,
-) -> Option<Started> {
+) -> Option<Started<T>> {
     loop {
         let rebased = Rebased { desired: desired.clone(), lapsed: Vec::new() };
         let store = Store::open(&options.state_dir).map_err(anyhow::Error::from);
-        match store.and_then(|store| drive(proxy.clone(), rebased, store, file, options)) {
+        match store.and_then(|store| drive(tier.clone(), rebased, store, file, options)) {
             Ok(started) => return Some(started),
-            Err(error) => error!("requests go on, but with no checks and no API: {error:#}"),
+            Err(error) => error!("clients are served, but with no checks and no API: {error:#}"),
         }
         if timeout(RESUME_PAUSE, signal_to_stop(signals, |_| ())).await.is_ok() {
             return None;
@@ -124,15 +128,19 @@ async fn resume(
 }
 
 /// Finishes this process's connections, however long they last, and outlives those that it keeps.
-async fn retire(proxy: &Proxy, successor: &Successor, signals: &mut Signals) -> Result<()> {
+async fn retire(
+    tier: &impl SocketTier,
+    successor: &Successor,
+    signals: &mut Signals,
+) -> Result<()> {
     info!("the new process serves; this one finishes its connections");
     let pass_on = |signal| successor.pass_on(signal);
     tokio::select! {
         () = successor.deserted(), if successor.is_kept() => {}
-        () = proxy.idle(), if !successor.is_kept() => {}
+        () = tier.idle(), if !successor.is_kept() => {}
         () = signal_to_stop(signals, pass_on) => {}
     }
-    stop(proxy, signals, pass_on).await;
+    stop(tier, signals, pass_on).await;
     loop {
         tokio::select! {
             outcome = successor.ended() => return outcome,
@@ -142,9 +150,9 @@ async fn retire(proxy: &Proxy, successor: &Successor, signals: &mut Signals) -> 
 }
 
 /// A second signal ends the wait.
-async fn stop(proxy: &Proxy, signals: &mut Signals, pass_on: impl Fn(Signal)) {
+async fn stop(tier: &impl SocketTier, signals: &mut Signals, pass_on: impl Fn(Signal)) {
     tokio::select! {
-        () = proxy.stop() => {}
+        () = tier.stop() => {}
         () = signal_to_stop(signals, pass_on) => {}
     }
 }
