@@ -4,6 +4,7 @@ mod balancer;
 mod driver;
 mod memory;
 mod rows;
+mod system;
 mod timing;
 mod traffic;
 
@@ -29,6 +30,8 @@ use crate::{
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", after_help = PEER_SET_UP)]
 struct Options {
+    #[command(subcommand)]
+    whole: Option<system::Whole>,
     /// Only the rows whose names hold this text, in any letter case; may be repeated
     #[arg(long, value_name = "FILTER")]
     rows: Vec<String>,
@@ -45,13 +48,16 @@ struct Options {
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let outcome = Lab::new().host("bench").run(|| {
-        // Flow tables and budgets may belong to a CPU.
-        let mut cpu = CpuSet::new();
-        cpu.set(sched_getcpu()?)?;
-        sched_setaffinity(Pid::from_raw(0), &cpu)?;
-        Bench { driver: Driver::load()?, options }.run()
-    });
+    let outcome = match &options.whole {
+        Some(whole) => whole.run(),
+        None => Lab::new().host("bench").run(|| {
+            // Flow tables and budgets may belong to a CPU.
+            let mut cpu = CpuSet::new();
+            cpu.set(sched_getcpu()?)?;
+            sched_setaffinity(Pid::from_raw(0), &cpu)?;
+            Bench { driver: Driver::load()?, options }.run()
+        }),
+    };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
     ExitCode::FAILURE

@@ -1,0 +1,107 @@
+//! A balancer with many checked backends, and what its process uses.
+
+use std::{
+    fs,
+    net::Ipv4Addr,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use lb_tests::{DEADLINE, Nginx, Process, Site};
+use lodestone::api::{self, Client, proto::GetStatusRequest};
+
+/// Each plays a twelfth of the backends, which keeps an agent under its limit on subscribers.
+const HOSTS: usize = 12;
+pub const POOL_SIZE: usize = 10;
+pub const METRICS: &str = "127.0.0.1:9464";
+
+pub struct Farm {
+    pub site: Site,
+    pub config: String,
+    pub servers: Vec<Nginx>,
+    _agents: Vec<Process>,
+}
+
+impl Farm {
+    /// Pools of ten with default settings, each with a VIP, and a TCP check each 5 s.
+    pub fn new(pools: usize) -> Self {
+        let site = Site::builder().backends(HOSTS as u8).build();
+        let mut config =
+            site.config_head().replace("max_flows = 100000", &format!("metrics = '{METRICS}'"));
+        for pool in 0..pools {
+            let backends: Vec<_> =
+                (1..=POOL_SIZE).map(|n| backend(pool, n as u8).to_string()).collect();
+            config += &format!(
+                "[service.s{pool}]\nlisten = ['{}:80/tcp']\npool = 'p{pool}'\n\
+                 [pool.p{pool}]\nbackends = {backends:?}\ncheck = {{ type = 'tcp', interval = '5s' }}\n",
+                vip(pool)
+            );
+        }
+        for (number, host) in site.backends.iter().enumerate() {
+            let block = format!("10.{}.0.0/16", 64 + number);
+            host.sh(&format!("ip route add local {block} dev lo"));
+            site.balancer().sh(&format!("ip route add {block} via {}", host.ip.v4));
+        }
+        site.router.sh(&format!("ip route add 198.18.0.0/16 via {}", site.balancer().ip.v4));
+        let servers = site.backends.iter().map(|host| Nginx::start(host)).collect();
+        let mut agents: Vec<_> =
+            site.backends.iter().map(|host| host.start_agent(&config)).collect();
+        agents.iter_mut().for_each(|agent| drop(agent.wait_for_log("this host is a backend")));
+        Self { site, config, servers, _agents: agents }
+    }
+
+    pub async fn connect(&self) -> Result<Client> {
+        Ok(api::connect(&self.site.balancer().socket()).await?)
+    }
+}
+
+pub fn vip(pool: usize) -> Ipv4Addr {
+    [198, 18, (pool / 250) as u8, (pool % 250 + 1) as u8].into()
+}
+
+/// All of one pool are on one host.
+pub fn backend(pool: usize, number: u8) -> Ipv4Addr {
+    [10, (64 + pool % HOSTS) as u8, (pool / HOSTS) as u8, number].into()
+}
+
+pub async fn count_in_state(client: &mut Client, state: &str) -> Result<usize> {
+    let status = client.get_status(GetStatusRequest::default()).await?.into_inner();
+    Ok(status.pools.iter().flat_map(|pool| &pool.backends).filter(|it| it.state == state).count())
+}
+
+pub async fn wait_until_up(client: &mut Client, backends: usize) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        let up = count_in_state(client, "up").await?;
+        if up == backends {
+            return Ok(());
+        }
+        ensure!(began.elapsed() < DEADLINE, "only {up} of {backends} backends came up");
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    /// Without the maps, which count as the kernel's.
+    pub mebibytes: f64,
+    pub descriptors: usize,
+    pub cpu: Duration,
+}
+
+impl Usage {
+    pub fn of(process: &Process) -> Result<Self> {
+        let folder = format!("/proc/{}", process.id());
+        let status = fs::read_to_string(format!("{folder}/status"))?;
+        let anonymous = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+        let kibibytes: f64 =
+            anonymous.context("no RssAnon")?.trim_end_matches("kB").trim().parse()?;
+        let clock =
+            nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(process.id() as i32))?;
+        Ok(Self {
+            mebibytes: kibibytes / 1024.0,
+            descriptors: fs::read_dir(format!("{folder}/fd"))?.count(),
+            cpu: clock.now()?.into(),
+        })
+    }
+}

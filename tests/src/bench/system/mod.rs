@@ -1,0 +1,33 @@
+//! Benchmarks of the running product, as against its XDP program alone.
+
+mod control;
+mod farm;
+mod paths;
+mod soak;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Whole {
+    /// Time the daemon: start, each call, and its memory and CPU, at 100 and 10,000 backends
+    Control,
+    /// Time whole paths over veth, beside HAProxy and no tunnel
+    Paths,
+    /// Keep up load and churn, and fail if memory, descriptors or backend numbers grow
+    Soak {
+        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=1440))]
+        minutes: u64,
+    },
+}
+
+impl Whole {
+    pub fn run(&self) -> Result<()> {
+        match *self {
+            Self::Control => control::run(),
+            Self::Paths => paths::run(),
+            Self::Soak { minutes } => soak::run(Duration::from_secs(minutes * 60)),
+        }
+    }
+}
