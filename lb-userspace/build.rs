@@ -17,6 +17,8 @@ fn main() -> Result<()> {
         ["lodestone/agent/v1/agent.proto"],
         ["proto"],
     )?)?;
+    let etcd = protox::compile(["etcd/etcd.proto"], ["proto"])?;
+    tonic_prost_build::configure().build_server(false).compile_fds(etcd)?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     build_api(&out_dir)?;
     build_ebpf(out_dir)

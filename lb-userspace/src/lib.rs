@@ -13,6 +13,8 @@ pub mod daemon;
 
 pub mod dataplane;
 
+mod fleet;
+
 pub mod health;
 
 pub mod net;

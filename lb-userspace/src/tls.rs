@@ -4,14 +4,19 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
 use rustls::{
-    CertificateError, Error, RootCertStore,
+    CertificateError, ClientConfig, Error, RootCertStore,
     crypto::CryptoProvider,
     pki_types::{
-        CertificateDer, PrivateKeyDer,
+        CertificateDer, PrivateKeyDer, ServerName,
         pem::{self, PemObject},
     },
-    sign::CertifiedKey,
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    sign::{CertifiedKey, SingleCertAndKey},
 };
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use crate::config::{Server, http::ClientTls};
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
 pub fn provider() -> Arc<CryptoProvider> {
@@ -31,7 +36,6 @@ pub fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
 }
 
 /// A chain, with its own certificate first, and that one's key.
-#[cfg_attr(not(feature = "proxy"), expect(dead_code))]
 pub fn identity(cert: &Path, key: &Path) -> Result<CertifiedKey> {
     let chain = certificates(cert)?;
     // Other errors may quote the file.
@@ -46,6 +50,48 @@ pub fn identity(cert: &Path, key: &Path) -> Result<CertifiedKey> {
                 anyhow!("{key} is not the key of the first certificate in {cert}")
             }
             error => anyhow!("cannot use {cert} with {key}: {error}"),
+        }
+    })
+}
+
+/// Always verifies the server.
+pub fn client(settings: &ClientTls) -> Result<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots(settings.ca.as_deref())?);
+    Ok(match &settings.identity {
+        Some(pair) => {
+            let identity = SingleCertAndKey::from(identity(&pair.cert, &pair.key)?);
+            builder.with_client_cert_resolver(Arc::new(identity))
+        }
+        None => builder.with_no_client_auth(),
+    })
+}
+
+/// Lets in only clients whose certificates come from `ca`.
+pub fn client_verifier(ca: &Path) -> Result<Arc<dyn ClientCertVerifier>> {
+    Ok(WebPkiClientVerifier::builder_with_provider(roots(Some(ca))?.into(), provider()).build()?)
+}
+
+pub async fn dial(server: &Server) -> std::io::Result<TcpStream> {
+    let tcp = TcpStream::connect((server.host.as_str(), server.port)).await?;
+    tcp.set_nodelay(true)?;
+    Ok(tcp)
+}
+
+/// Starts TLS for gRPC. Reads the certificates anew, so that they can be replaced.
+pub async fn secure(
+    tcp: TcpStream,
+    server: &Server,
+    settings: &ClientTls,
+    name_key: &str,
+) -> Result<TlsStream<TcpStream>> {
+    let name = ServerName::try_from(settings.server_name.as_ref().unwrap_or(&server.host).clone())?;
+    let connector = TlsConnector::from(Arc::new(client(settings)?));
+    connector.with_alpn(vec![b"h2".into()]).connect(name, tcp).await.map_err(|error| {
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(cause) => anyhow!(describe(cause, name_key)),
+            None => anyhow!("the TLS handshake failed: {error}"),
         }
     })
 }

@@ -19,8 +19,8 @@ use super::{MAX_MESSAGE, proto::balancer_client::BalancerClient};
 pub const DEFAULT_SOCKET: &str = "/run/lodestone/lodestone.sock";
 
 /// A daemon that is frozen fails a call after these two, and a busy one answers pings.
-const PING_INTERVAL: Duration = Duration::from_secs(10);
-const PING_TIMEOUT: Duration = Duration::from_secs(20);
+pub const PING_INTERVAL: Duration = Duration::from_secs(10);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub type Client = BalancerClient<Channel>;
 

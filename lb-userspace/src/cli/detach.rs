@@ -25,8 +25,8 @@ pub async fn run(options: &Options) -> Result<()> {
         Err(error) if error.is::<NoDaemon>() => Vec::new(),
         Err(error) => return Err(error),
     };
-    // Stopping another tier leaves this host's balancer and agent alone.
-    if !is_balancer {
+    // Stopping another tier or machine leaves this host's balancer and agent alone.
+    if !is_balancer || options.target.is_some() {
         return output::changes(options, &Changes { changes });
     }
     let balancer = xdp::undo(&options.state_dir, &options.pin_dir);

@@ -7,6 +7,7 @@ mod backend;
 mod check;
 mod detach;
 mod explain;
+mod fleet_status;
 mod generate;
 mod output;
 mod places;
@@ -14,6 +15,7 @@ mod proxy_status;
 mod ready;
 mod remote;
 mod run;
+mod servers;
 #[cfg(feature = "socket-tier")]
 mod socket_tier;
 mod status;
@@ -27,7 +29,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand, error::ErrorKind};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 
 use crate::{
     config::{Keyword, Role},
@@ -35,11 +37,14 @@ use crate::{
 };
 
 pub fn main() -> ExitCode {
-    let Cli { command, options } = Cli::parse();
-    let command = command.unwrap_or_else(|| Command::Status(Default::default()));
-    let options = options.settle(&command);
-    let outcome = runtime_for(&command, &options).and_then(|runtime| {
-        let outcome = runtime.block_on(command.run(&options));
+    let matches = Cli::command().get_matches();
+    let parse = || Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let command = || parse().command.unwrap_or_else(|| Command::Status(Default::default()));
+    let Cli { options, servers, .. } = parse();
+    let options = options.settle(&command());
+    let outcome = runtime_for(&command(), &options).and_then(|runtime| {
+        let targets = servers.targets(&matches, &command())?;
+        let outcome = runtime.block_on(servers::run(command, &options, &targets));
         runtime.shutdown_background();
         outcome
     });
@@ -80,6 +85,8 @@ struct Cli {
     command: Option<Command>,
     #[command(flatten)]
     options: GivenOptions,
+    #[command(flatten)]
+    servers: servers::Arguments,
 }
 
 #[derive(Args)]
@@ -104,7 +111,10 @@ struct GivenOptions {
     pin_dir: PathBuf,
 }
 
+#[derive(Clone)]
 struct Options {
+    /// The daemon to call in place of the one at `socket`.
+    target: Option<servers::Target>,
     json: bool,
     tier: Role,
     socket: PathBuf,
@@ -160,6 +170,7 @@ impl GivenOptions {
         };
         let usual = places::of(tier);
         Options {
+            target: None,
             json: self.json,
             tier,
             socket: self.socket.unwrap_or(usual.socket),
@@ -170,6 +181,16 @@ impl GivenOptions {
 }
 
 impl Command {
+    /// It calls no daemon, so it cannot be sent to another machine.
+    fn is_local(&self) -> bool {
+        match self {
+            Self::Run(_) | Self::Agent(_) | Self::Check(_) => true,
+            #[cfg(feature = "proxy")]
+            Self::Proxy(_) => true,
+            _ => false,
+        }
+    }
+
     /// The capabilities and the config file of a command that keeps running.
     fn needs(&self) -> Option<(&'static [caps::Capability], Option<&Path>)> {
         match self {

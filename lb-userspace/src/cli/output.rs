@@ -6,7 +6,7 @@ use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 
-use super::Options;
+use super::{Options, servers::OUTLET};
 use crate::api::proto::Changes;
 
 /// A failure that the command has already described.
@@ -41,14 +41,25 @@ pub fn changes(options: &Options, changes: &Changes) -> Result<()> {
 }
 
 pub fn print(text: &str) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", harmless(text.trim_end())).map_err(Unwritten)?)
+    let Some(text) = through_outlet(harmless(text.trim_end())) else { return Ok(()) };
+    Ok(writeln!(io::stdout(), "{text}").map_err(Unwritten)?)
 }
 
 pub fn error(error: &anyhow::Error) {
     let text = harmless(&format!("{error:#}"));
     let text = text.strip_prefix("error: ").unwrap_or(&text);
+    let Some(text) = through_outlet(format!("error: {}", text.trim_end())) else { return };
     // With stderr gone there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "error: {}", text.trim_end());
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Whether the command runs for several servers at once.
+pub fn is_shared() -> bool {
+    OUTLET.try_with(|_| ()).is_ok()
+}
+
+fn through_outlet(text: String) -> Option<String> {
+    OUTLET.try_with(|outlet| outlet.pass(&text)).unwrap_or(Some(text))
 }
 
 pub fn note(text: &str) {

@@ -22,6 +22,9 @@ pub struct NoDaemon {
 }
 
 pub async fn connect(options: &Options) -> Result<Client> {
+    if let Some(target) = &options.target {
+        return api::connect_tcp(&target.server, &target.tls, "--server").await;
+    }
     let socket = options.socket.display();
     api::connect(&options.socket).await.map_err(|error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {

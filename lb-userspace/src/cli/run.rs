@@ -83,6 +83,7 @@ fn preflight(arguments: &Arguments, options: &Options) -> Result<()> {
     let rebased = Desired::start(arguments.source()?, store::peek(&options.state_dir)?)?;
     let config = rebased.desired.config();
     net::check(config)?;
+    api::Tcp::check(config.node.api.as_ref())?;
     dataplane::preflight(&arguments.settings(config, options))?;
     output::print(daemon::CAN_START)
 }

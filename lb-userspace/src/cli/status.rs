@@ -100,6 +100,7 @@ fn heading(status: &Status) -> String {
         let effect = status.proxy.as_ref().map_or("no VIP is announced", |_| "`health_path` fails");
         lines.push(format!("withdrawn: {effect} until `lodestone announce`"));
     }
+    lines.extend(status.fleet.iter().flat_map(super::fleet_status::describe));
     lines.extend(status.warnings.iter().map(|warning| format!("warning: {warning}")));
     lines.join("\n")
 }

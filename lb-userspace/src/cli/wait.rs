@@ -76,7 +76,8 @@ pub async fn until_up(target: &BackendRequest, timeout: Duration, options: &Opti
 
 fn progress(template: &str, address: &str) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template(template)?.progress_chars("=> ");
-    let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+    let bar = if output::is_shared() { ProgressBar::hidden() } else { ProgressBar::new(0) };
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
     bar.set_prefix(address.to_owned());
     bar.enable_steady_tick(POLL);
     Ok(bar)

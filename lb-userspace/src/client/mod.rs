@@ -21,7 +21,7 @@ use crate::{
         self,
         proto::{PoolView, WatchRequest},
     },
-    config::Endpoint,
+    config::{Endpoint, Server, http::ClientTls},
     pool::{Picked, Picker, Schedule, Tables},
 };
 
@@ -42,6 +42,15 @@ impl Client {
         let daemon = api::connect(socket)
             .await
             .with_context(|| format!("cannot reach the daemon at {}", socket.display()))?;
+        Self::follow_by(daemon, pool).await
+    }
+
+    /// Follows a daemon on another machine, by its `node.api`. A read-only certificate will do.
+    pub async fn follow_server(server: &Server, tls: &ClientTls, pool: &str) -> Result<Self> {
+        Self::follow_by(api::connect_tcp(server, tls, "server_name").await?, pool).await
+    }
+
+    async fn follow_by(daemon: api::Client, pool: &str) -> Result<Self> {
         let mut feed = Feed::new(daemon, pool);
         let mut tables = Tables::default();
         let (pickers, picker) =

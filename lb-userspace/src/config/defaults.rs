@@ -15,6 +15,7 @@ impl Default for Node {
             tcp_timeout: Duration::from_secs(3600),
             udp_timeout: Duration::from_secs(120),
             resolvers: Vec::new(),
+            api: None,
         }
     }
 }

@@ -7,6 +7,7 @@ pub const NAME_LENGTH: usize = 63;
 pub const INTERFACES: usize = 64;
 pub const RESOLVERS: usize = 16;
 pub const BALANCERS: usize = 1024;
+pub const ETCD_ENDPOINTS: usize = 16;
 pub const LISTENS: usize = 16_384;
 /// In one service.
 pub const EXCEPT_PORTS: usize = 64;

@@ -36,6 +36,8 @@ pub struct Node {
     pub udp_timeout: Duration,
     /// Where backends' names are looked up. Empty means the system's resolvers.
     pub resolvers: Vec<SocketAddr>,
+    /// The API over TCP.
+    pub api: Option<super::Api>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +51,8 @@ pub enum XdpMode {
 pub struct Fleet {
     /// Where agents accept tunnels from.
     pub balancers: Vec<IpNet>,
+    /// Where the shared config and overrides live.
+    pub etcd: Option<super::Etcd>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,6 +7,7 @@ use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
 use super::{Caller, Daemon, PATIENCE, ROAD_PATIENCE, Refusal, Tier, pools::Checkpoint, wait};
+use crate::api::Tcp;
 use crate::config::{
     self, Backend, BackendAddress, Change, Desired, Edit, Rebased, Role, Source, State,
 };
@@ -42,7 +43,7 @@ pub enum Editing {
 }
 
 /// A line for each thing that changed.
-pub(super) type Outcome = Result<Vec<String>, Refusal>;
+pub type Outcome = Result<Vec<String>, Refusal>;
 
 impl Editing {
     /// The backend that loses its flows, wherever it is no member afterwards.
@@ -65,6 +66,7 @@ impl<T: Tier> Daemon<T> {
                     rebased.desired.note_file(&file);
                 }
                 if dry_run {
+                    Tcp::check(rebased.desired.config().node.api.as_ref()).map_err(not_now)?;
                     return self.review(&rebased);
                 }
                 self.replace(rebased)?
@@ -228,7 +230,7 @@ impl<T: Tier> Daemon<T> {
 
     /// Says what a new config would change, or why it cannot work here.
     pub(super) fn review(&self, Rebased { desired, lapsed }: &Rebased) -> Outcome {
-        self.tier.admit(desired.config()).map_err(|error| Refusal::NotNow(format!("{error:#}")))?;
+        self.tier.admit(desired.config()).map_err(not_now)?;
         let difference = config::diff(self.desired.config(), desired.config()).to_string();
         let lapsed = lapsed.iter().map(|lapse| format!("- {lapse}"));
         Ok(difference.lines().map(String::from).chain(lapsed).collect())
@@ -236,8 +238,10 @@ impl<T: Tier> Daemon<T> {
 
     fn replace(&mut self, rebased: Rebased) -> Outcome {
         let lines = self.review(&rebased)?;
+        let tcp = self.tcp.prepare(rebased.desired.config().node.api.as_ref()).map_err(not_now)?;
         self.save(rebased.desired.state().clone())?;
         self.forward_config(rebased.desired)?;
+        self.tcp.commit(tcp);
         Ok(lines)
     }
 
@@ -314,6 +318,10 @@ impl From<config::Refusal> for Refusal {
             config::Refusal::Invalid(_) => Self::Invalid(message),
         }
     }
+}
+
+fn not_now(error: anyhow::Error) -> Refusal {
+    Refusal::NotNow(format!("{error:#}"))
 }
 
 fn describe(change: &Change) -> String {

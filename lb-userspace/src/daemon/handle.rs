@@ -2,7 +2,8 @@
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Caller, Daemon, Order, Tier, change::Outcome};
+use super::{Caller, Daemon, Order, Outcome, Tier};
+use crate::fleet::Job;
 
 /// Callers wait their turn beyond this many.
 const QUEUE: usize = 64;
@@ -56,7 +57,20 @@ impl<T: 'static> Handle<T> {
 impl<T: Tier> Handle<T> {
     /// Returns once the change is stored and forwarding, with a line for each thing that changed.
     pub async fn order(&self, order: Order, caller: Caller) -> Outcome {
-        self.ask(move |daemon| daemon.carry_out(order, &caller)).await
+        let (reply, replied) = oneshot::channel();
+        let route = move |daemon: &mut Daemon<T>| match &daemon.seat.link {
+            Some(link) => Ok(Some((link.jobs.clone(), Job { order, caller, reply }))),
+            None => {
+                let _ = reply.send(daemon.carry_out(order, &caller));
+                Ok(None)
+            }
+        };
+        if let Some((link, job)) = self.ask(route).await? {
+            // A job that is not taken drops its `reply`.
+            let _ = link.send(job).await;
+        }
+        let unknown = "the daemon left etcd before the change was confirmed; it is safe to repeat";
+        replied.await.map_err(|_| Refusal::Unavailable(unknown.into()))?
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod caller;
 mod change;
+mod fleet;
 mod handle;
 mod memory;
 mod pools;
@@ -21,7 +22,7 @@ use std::{
 
 use anyhow::Result;
 pub use caller::Caller;
-pub use change::{Editing, Order, Selection};
+pub use change::{Editing, Order, Outcome, Selection};
 pub use handle::{Handle, Refusal};
 pub use pools::{Pools, Reach};
 pub use report::Idleness;
@@ -31,6 +32,7 @@ use tracing::{info, warn};
 pub use upgrade::{CAN_START, Installed, PREFLIGHT_FLAG};
 
 use crate::{
+    api,
     config::{Desired, Rebased},
     store::Store,
 };
@@ -48,6 +50,8 @@ pub struct Daemon<T> {
     scribe: memory::Scribe,
     pools: Pools,
     tier: T,
+    tcp: api::Tcp,
+    seat: fleet::Seat,
     withdrawn: bool,
     /// Whether the last announcement could draw traffic at all; `None` if the services changed since.
     announced_open: Option<bool>,
@@ -65,6 +69,10 @@ impl<T: Tier> Daemon<T> {
         store: Store,
         mut tier: T,
     ) -> Result<Self> {
+        let mut tcp = api::Tcp::default();
+        tcp.commit(tcp.prepare(desired.config().node.api.as_ref())?);
+        let etcd = desired.config().fleet.etcd.as_ref();
+        let in_etcd = etcd.and_then(|etcd| wait(crate::fleet::peek(etcd, T::ROLE)));
         let now = Instant::now();
         let mut memory = store.recall().unwrap_or_else(|error| {
             warn!("starting without the last known health: {error:#}");
@@ -101,19 +109,24 @@ impl<T: Tier> Daemon<T> {
             warn!("this {} is withdrawn, until `lodestone announce`", T::ROLE);
         }
         pools.publish(&tier);
-        Ok(Self {
+        let mut daemon = Self {
             config_file,
             desired,
             scribe: memory::Scribe::new(store.clone()),
             store,
             pools,
             tier,
+            tcp,
+            seat: fleet::Seat::default(),
             withdrawn,
             announced_open: None,
             fault: None,
             started: SystemTime::now(),
             exit: None,
-        })
+        };
+        // Before anything is announced, so that an old copy draws no traffic.
+        in_etcd.and_then(|found| daemon.meet(&found));
+        Ok(daemon)
     }
 
     pub fn tier(&self) -> &T {

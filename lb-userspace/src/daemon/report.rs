@@ -38,6 +38,7 @@ impl<T: Tier> Daemon<T> {
             ..Status::default()
         };
         self.tier.describe(&mut status);
+        self.describe_fleet(&mut status);
         Ok(status)
     }
 

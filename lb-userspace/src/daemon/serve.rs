@@ -81,9 +81,10 @@ pub async fn serve_resumably<T: Tier>(
     signals: &mut Signals,
 ) -> Result<(Exit, Desired)> {
     let (handle, mut requests) = Handle::new();
-    let server = tokio::spawn(api::server(listener, handle, installed).await?);
+    let connections = daemon.tcp.take_connections();
+    let server = tokio::spawn(api::server(listener, connections, handle.clone(), installed).await?);
     tell_service_manager();
-    let exit = daemon.run(&mut requests, signals).await;
+    let exit = daemon.run(&handle, &mut requests, signals).await;
     let outcome = daemon.finish(exit).await;
     drop(requests);
     if let Ok(Ok(Err(fault))) = timeout(LAST_REPLIES, server).await {
@@ -102,9 +103,11 @@ pub fn tell_service_manager() {
 impl<T: Tier> Daemon<T> {
     async fn run(
         &mut self,
+        handle: &Handle<T>,
         requests: &mut mpsc::Receiver<Request<T>>,
         signals: &mut Signals,
     ) -> Exit {
+        self.keep_link(handle);
         let mut retry_at = None;
         loop {
             if retry_at.is_none_or(|due| due <= Instant::now()) {
@@ -129,7 +132,10 @@ impl<T: Tier> Daemon<T> {
                     self.tier.handle(event, &mut self.pools, Instant::now());
                 }
                 Some(()) = OptionFuture::from(wake.map(|at| sleep_until(at.into()))) => {}
-                _ = signals.hangup.recv() => self.reload(),
+                _ = signals.hangup.recv() => {
+                    self.reload();
+                    self.keep_link(handle);
+                }
                 _ = signals.interrupt.recv() => self.stop(Exit::Detach, &Caller::Signal),
                 _ = signals.terminate.recv() => self.stop(Exit::Leave, &Caller::Signal),
             }

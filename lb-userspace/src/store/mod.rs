@@ -68,6 +68,10 @@ impl Store {
         Ok(Self { dir: dir.to_owned(), _lock: Arc::new(lock) })
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     /// `None` if nothing was ever saved. A file that cannot be read is left as it is.
     pub fn load(&self) -> Result<Option<State>, Error> {
         peek(&self.dir)

@@ -7,6 +7,7 @@ mod http;
 mod node;
 mod pool;
 mod reader;
+mod remote;
 mod service;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -7,7 +7,10 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::reader::{Result, Value};
+use super::{
+    reader::{Result, Value},
+    remote,
+};
 use crate::config::{Endpoint, Fleet, Node, Problem, limits, problem::quote};
 
 pub const KEYS: &[&str] = &[
@@ -19,8 +22,9 @@ pub const KEYS: &[&str] = &[
     "tcp_timeout",
     "udp_timeout",
     "resolvers",
+    "api",
 ];
-pub const FLEET_KEYS: &[&str] = &["balancers"];
+pub const FLEET_KEYS: &[&str] = &["balancers", "etcd"];
 
 /// Only a balancer needs interfaces.
 pub fn node(value: &Value, is_for_balancer: bool) -> Result<Node> {
@@ -41,14 +45,16 @@ pub fn node(value: &Value, is_for_balancer: bool) -> Result<Node> {
         resolvers: table.or("resolvers", default.resolvers, |v| {
             v.list(limits::RESOLVERS, "resolvers", resolver)
         })?,
+        api: table.optional("api", remote::api)?,
     })
 }
 
 pub fn fleet(value: &Value) -> Result<Fleet> {
-    let balancers = value.table(FLEET_KEYS)?.or("balancers", Vec::new(), |value| {
+    let table = value.table(FLEET_KEYS)?;
+    let balancers = table.or("balancers", Vec::new(), |value| {
         value.list(limits::BALANCERS, "balancers", |value| value.with(balancer))
     })?;
-    Ok(Fleet { balancers })
+    Ok(Fleet { balancers, etcd: table.optional("etcd", remote::etcd)? })
 }
 
 pub fn flow_timeout(value: &Value) -> Result<Duration> {

@@ -81,21 +81,26 @@ impl Desired {
             named = Some(address.clone());
         }
 
-        let before = self.overrides().0.get(pool).cloned().unwrap_or_default();
-        let mut after = before.clone();
+        let mut after = self.overrides().0.get(pool).cloned().unwrap_or_default();
         self.edit(pool, &mut after, change)?;
         after.tidy(listed);
         let backends = after.lay_over(listed);
         self.rules.check_pool(&self.config, pool, &backends)?;
         BackendRules::check_total(self.total_size - self.sizes[pool] + backends.len())?;
 
-        let (changed, answers) = (after != before, self.answers.get(pool).cloned());
-        let mut endpoints = self.endpoints(pool, named.as_ref());
-        self.install(pool, after);
+        let before = self.endpoints(pool, named.as_ref());
+        let edit = self.swap(pool, after);
         let now = self.endpoints(pool, named.as_ref());
-        endpoints = if named.is_some() { &endpoints | &now } else { &endpoints - &now };
-        let endpoints = endpoints.into_iter().collect();
-        Ok(Edit { changed, endpoints, pool: pool.to_owned(), overrides: before, answers })
+        let endpoints = if named.is_some() { &before | &now } else { &before - &now };
+        Ok(Edit { endpoints: endpoints.into_iter().collect(), ..edit })
+    }
+
+    /// Gives a pool overrides that have been checked.
+    pub(super) fn swap(&mut self, pool: &str, after: PoolOverrides) -> Edit {
+        let overrides = self.overrides().0.get(pool).cloned().unwrap_or_default();
+        let (changed, answers) = (after != overrides, self.answers.get(pool).cloned());
+        self.install(pool, after);
+        Edit { changed, endpoints: Vec::new(), pool: pool.to_owned(), overrides, answers }
     }
 
     /// Takes back the latest change to its pool, as when it could not be stored.

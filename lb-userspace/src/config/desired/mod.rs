@@ -1,6 +1,7 @@
 //! What the operator wants now: a config, the overrides on it, and what its names resolve to.
 
 mod change;
+mod fleet;
 mod members;
 mod overrides;
 
@@ -11,7 +12,9 @@ pub use members::{Answers, Member, Resolved};
 pub use overrides::Overrides;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, BackendAddress, Config, Error, Problem, Role, Source, rules::BackendRules};
+use super::{
+    Backend, BackendAddress, Config, Error, Etcd, Problem, Role, Source, rules::BackendRules,
+};
 
 /// Always valid: a change that breaks a rule is refused, and changes nothing.
 #[derive(Clone, Debug)]
@@ -27,6 +30,8 @@ pub struct Desired {
     /// What counts against the limit on all backends: by pool, and summed.
     sizes: BTreeMap<String, usize>,
     total_size: usize,
+    /// Used in a fleet alone.
+    own_file: fleet::OwnFile,
 }
 
 /// What must be stored before a change is acknowledged.
@@ -36,13 +41,16 @@ pub struct State {
     /// Of this machine's own config file, as last seen.
     file_digest: String,
     pub document: Document,
+    /// Set if `document` is a copy of a fleet's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    fleet: Option<fleet::Membership>,
 }
 
 /// The part of the state that names no machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Document {
-    /// The config that `apply` put in place of the file.
+    /// The config that `apply` put in place of the file; in a fleet, the shared part.
     pub applied: Option<Source>,
     pub overrides: Overrides,
 }
@@ -70,21 +78,34 @@ impl Desired {
 
     /// Starts from the config file, or from what `apply` stored if the file has not changed since.
     pub fn start_as(role: Role, file: Source, stored: Option<State>) -> Result<Rebased, Error> {
+        if let Some(etcd) = etcd_of(&file) {
+            return Self::in_fleet(role, &file, &etcd, stored, OnClash::GiveWay);
+        }
         let file_digest = file.digest();
         let file_changed = stored.as_ref().is_some_and(|state| state.file_digest != file_digest);
         let Document { mut applied, overrides } = stored.map(|it| it.document).unwrap_or_default();
         let replaced = applied.take_if(|_| file_changed).filter(|it| it.text != file.text);
         let source = applied.clone().unwrap_or(file);
-        let state = State { file_digest, document: Document { applied, overrides } };
+        let state = State { file_digest, document: Document { applied, overrides }, fleet: None };
         let mut rebased = Self::build(role, &source, state, OnClash::GiveWay)?;
         rebased.lapsed.extend(replaced.map(|it| format!("the config applied from {}", it.name)));
         Ok(rebased)
     }
 
-    /// Puts the config file in force again.
+    /// Puts the config file in force again; in a fleet, only this machine's own part of it.
     pub fn reload(&self, file: Source) -> Result<Rebased, Error> {
+        if let Some(etcd) = etcd_of(&file) {
+            let earlier = Some(self.state.clone());
+            return Ok(self.hand_over(Self::in_fleet(
+                self.role,
+                &file,
+                &etcd,
+                earlier,
+                OnClash::Refuse,
+            )?));
+        }
         let document = Document { applied: None, overrides: self.overrides().clone() };
-        self.succeed(&file, State { file_digest: file.digest(), document })
+        self.succeed(&file, State { file_digest: file.digest(), document, fleet: None })
     }
 
     /// Puts `source` in place of the file. `prune` drops every override.
@@ -92,7 +113,16 @@ impl Desired {
         let file_digest = self.state.file_digest.clone();
         let applied = Some(source.clone());
         let overrides = if prune { Overrides::default() } else { self.overrides().clone() };
-        self.succeed(&source, State { file_digest, document: Document { applied, overrides } })
+        let document = Document { applied, overrides };
+        let rebased = self.succeed(&source, State { file_digest, document, fleet: None })?;
+        if rebased.desired.config.fleet.etcd.is_some() {
+            let fix = "put it in the daemon's own file, and send SIGHUP";
+            return Err(Error::about(
+                &source.name,
+                Problem::new("`apply` cannot turn fleet.etcd on", fix),
+            ));
+        }
+        Ok(rebased)
     }
 
     /// Records the config file as it is at the time of an `apply`, which only a later edit ends.
@@ -116,13 +146,17 @@ impl Desired {
 
     /// Whether an applied config is in force that differs from the file.
     pub fn is_applied(&self) -> bool {
-        self.state.document.applied.as_ref().is_some_and(|it| it.digest() != self.state.file_digest)
+        let applied = self.state.document.applied.as_ref().filter(|_| self.state.fleet.is_none());
+        applied.is_some_and(|it| it.digest() != self.state.file_digest)
     }
 
     fn succeed(&self, source: &Source, state: State) -> Result<Rebased, Error> {
-        let mut desired = Self::build(self.role, source, state, OnClash::Refuse)?.desired;
+        Ok(self.hand_over(Self::build(self.role, source, state, OnClash::Refuse)?))
+    }
+
+    fn hand_over(&self, Rebased { mut desired, .. }: Rebased) -> Rebased {
         desired.restore_answers(self.answers.clone());
-        Ok(Rebased { lapsed: self.overrides().lapsed_in(desired.overrides()), desired })
+        Rebased { lapsed: self.overrides().lapsed_in(desired.overrides()), desired }
     }
 
     fn build(
@@ -160,10 +194,16 @@ impl Desired {
             rules,
             answers: Answers::default(),
             members: BTreeMap::new(),
+            own_file: fleet::OwnFile::default(),
         };
         desired.restore_answers(Answers::default());
         Ok(Rebased { desired, lapsed })
     }
+}
+
+/// `None` also for a bad file, whose error comes when it is built.
+fn etcd_of(file: &Source) -> Option<Etcd> {
+    file.parse().ok()?.fleet.etcd
 }
 
 fn lay_over(overrides: &Overrides, file: &Config) -> Config {

@@ -4,7 +4,7 @@
 //! three-way merge, in which the file wins every value that it changed.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::SystemTime,
 };
 
@@ -50,13 +50,29 @@ impl Overrides {
     pub(super) fn rebase(&mut self, file: &Config) {
         self.0.retain(|name, overrides| {
             let Some(pool) = file.pools.get(name) else { return false };
-            let listed = settings_by_address(&pool.backends);
-            for (address, entry) in &mut overrides.0 {
-                entry.rebase(listed.get(address).cloned());
-            }
-            overrides.tidy(&pool.backends);
+            overrides.rebase(&pool.backends);
             !overrides.0.is_empty()
         });
+    }
+
+    /// Describes each backend that `newer` overrides otherwise.
+    pub fn changes_in(&self, newer: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        for pool in self.0.keys().chain(newer.0.keys()).collect::<BTreeSet<_>>() {
+            let none = PoolOverrides::default();
+            let [old, new] = [self, newer].map(|all| &all.0.get(pool).unwrap_or(&none).0);
+            let gone = old.keys().filter(|address| !new.contains_key(address));
+            changes.extend(gone.map(|address| format!("pool {pool}: {address} has no overrides")));
+            for (address, entry) in new.iter().filter(|(it, entry)| old.get(it) != Some(entry)) {
+                let labels = entry.labels().join(", ");
+                let weight = entry.wanted.as_ref().map(|it| format!(", and weight {}", it.weight));
+                changes.push(format!(
+                    "pool {pool}: {address} has the overrides [{labels}]{}",
+                    weight.unwrap_or_default()
+                ));
+            }
+        }
+        changes
     }
 
     /// Describes each override that `newer` no longer has.
@@ -77,6 +93,14 @@ impl Overrides {
 }
 
 impl PoolOverrides {
+    pub fn rebase(&mut self, file: &[Backend]) {
+        let listed = settings_by_address(file);
+        for (address, entry) in &mut self.0 {
+            entry.rebase(listed.get(address).cloned());
+        }
+        self.tidy(file);
+    }
+
     /// The file's backends in their order, then the added ones.
     pub fn lay_over(&self, file: &[Backend]) -> Vec<Backend> {
         let listed = file.iter().filter_map(|backend| match self.0.get(&backend.address) {

@@ -11,7 +11,7 @@ use std::{
 use humantime::format_duration;
 use serde::Serialize;
 
-use super::{Keyword, format_ports, format_quic_id, model::*};
+use super::{Api, Keyword, format_ports, format_quic_id, model::*};
 
 /// Displays as one line for each change, marked `+`, `-` or `~`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -40,6 +40,9 @@ pub fn diff(old: &Config, new: &Config) -> Diff {
     let mut diff = Diff::default();
     diff.node(&old.node, &new.node);
     diff.set("fleet.balancers", &old.fleet.balancers, &new.fleet.balancers, ToString::to_string);
+    diff.unshown("fleet", &old.fleet, &new.fleet, |fleet| {
+        vec![("etcd", format!("{:?}", fleet.etcd))]
+    });
     diff.sections("service", &old.services, &new.services, Diff::service);
     diff.sections("pool", &old.pools, &new.pools, Diff::pool);
     diff.proxy(&old.proxy, &new.proxy);
@@ -64,7 +67,13 @@ impl Diff {
                 tcp_timeout,
                 udp_timeout,
                 resolvers,
+                api,
             } = node;
+            let api = api.as_ref().map_or("off".into(), |Api { listen, identity, client_ca }| {
+                let [cert, key, ca] =
+                    [&identity.cert, &identity.key, client_ca].map(|it| it.display());
+                format!("{listen} as {cert} with {key}, for clients of {ca}")
+            });
             let resolvers = join(resolvers.iter().map(ToString::to_string));
             vec![
                 ("xdp_mode", xdp_mode.to_string()),
@@ -74,6 +83,7 @@ impl Diff {
                 ("tcp_timeout", format_duration(*tcp_timeout).to_string()),
                 ("udp_timeout", format_duration(*udp_timeout).to_string()),
                 ("resolvers", if resolvers.is_empty() { "the system's".into() } else { resolvers }),
+                ("api", api),
             ]
         });
     }

@@ -215,3 +215,19 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn etcd_and_the_tcp_api_refuse_what_cannot_work() {
+    for (keys, says) in [
+        ("endpoints = »[]", "no endpoint"),
+        ("endpoints = »\"https://etcd\"", "has no port"),
+        ("endpoints = »\"unix://etcd:1\"", "not a client URL"),
+        ("endpoints = [\"a:1\", »\"HTTP://b:1\"]", "some endpoints use TLS"),
+        ("endpoints = \"http://a:1/\"\n»ca = \"ca.pem\"", "no effect without https://"),
+        ("endpoints = \"[::1]:1\"\nprefix = »\"/\"", "not a prefix"),
+    ] {
+        assert_refused(&format!("{NODE}[fleet.etcd]\n{keys}"), says);
+    }
+    let open = format!("{NODE}api = {{ listen = \"[::]:9443\", cert = \"c\", key = \"k\" }}");
+    assert!(refuse(&open).to_string().contains("`client_ca` is missing"));
+}

@@ -98,6 +98,7 @@ fn every_key_reaches_the_model() {
         tcp_timeout: seconds(10_800),
         udp_timeout: seconds(30),
         resolvers: ["10.0.0.53:53", "[2001:db8::53]:5353"].map(|it| it.parse().unwrap()).into(),
+        api: None,
     };
     assert_eq!(node, expected);
     assert_eq!(fleet.balancers, ["10.0.1.1/32", "2001:db8:1::/64"].map(|it| it.parse().unwrap()));

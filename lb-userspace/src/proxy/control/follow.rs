@@ -2,35 +2,27 @@
 
 use std::{
     collections::BTreeMap,
-    io,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
-use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use tokio::{
-    net::TcpStream,
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::{sync::watch, time::sleep};
 use tracing::{info, warn};
 
 use crate::{
     api,
     client::{Feed, RECONNECT_PAUSE},
     config::{
-        Config,
+        Config, Server,
         http::{Follow, FollowSource},
     },
     daemon::Pools,
     pool::{Member, Pool, Schedule, Settings},
-    proxy::{live::Shared, upstream::Connector},
+    proxy::live::Shared,
     task::Task,
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
@@ -149,25 +141,13 @@ async fn listen(name: String, settings: Follow, tell: watch::Sender<Heard>, shar
     }
 }
 
-/// Reads the certificates anew each time, so that they can be replaced.
 async fn connect(source: &FollowSource) -> Result<api::Client> {
-    let (host, port, tls) = match source {
-        FollowSource::Server { host, port, tls } => (host.clone(), *port, tls),
+    match source {
+        FollowSource::Server { host, port, tls } => {
+            api::connect_tcp(&Server { host: host.clone(), port: *port }, tls, "server_name").await
+        }
         FollowSource::Socket(path) => {
-            let unreached = || format!("cannot reach {}", path.display());
-            return api::connect(path).await.with_context(unreached);
+            api::connect(path).await.with_context(|| format!("cannot reach {}", path.display()))
         }
-    };
-    let name = ServerName::try_from(tls.server_name.clone().unwrap_or(host.clone()))?;
-    let connector = Arc::new(Connector::load(tls)?);
-    Ok(api::connect_by(move || {
-        let (host, name, connector) = (host.clone(), name.clone(), connector.clone());
-        async move {
-            let dialling = timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port)));
-            let tcp = dialling.await??;
-            io::Result::Ok(TokioIo::new(
-                timeout(CONNECT_TIMEOUT, connector.connect(name, true, tcp)).await??,
-            ))
-        }
-    }))
+    }
 }

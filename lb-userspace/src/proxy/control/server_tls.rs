@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustls::{
     ServerConfig,
-    server::{ClientHello, ProducesTickets, ResolvesServerCert, WebPkiClientVerifier},
+    server::{ClientHello, ProducesTickets, ResolvesServerCert},
     sign::CertifiedKey,
     version::{TLS12, TLS13},
 };
@@ -34,11 +34,7 @@ pub fn config(settings: &ServerTls, tickets: Arc<dyn ProducesTickets>) -> Result
     let builder =
         ServerConfig::builder_with_provider(tls::provider()).with_protocol_versions(&versions)?;
     let builder = match &settings.client_ca {
-        Some(ca) => {
-            let roots = tls::roots(Some(ca))?.into();
-            let verifier = WebPkiClientVerifier::builder_with_provider(roots, tls::provider());
-            builder.with_client_cert_verifier(verifier.build()?)
-        }
+        Some(ca) => builder.with_client_cert_verifier(tls::client_verifier(ca)?),
         None => builder.with_no_client_auth(),
     };
     let mut config = builder.with_cert_resolver(Arc::new(Certificates::load(settings)?));

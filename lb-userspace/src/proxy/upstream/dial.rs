@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use futures_util::task::AtomicWaker;
-use rustls::{ClientConfig, pki_types::ServerName, sign::SingleCertAndKey};
+use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
@@ -33,17 +33,7 @@ pub struct Line {
 
 impl Connector {
     pub fn load(settings: &ClientTls) -> Result<Self> {
-        let builder = ClientConfig::builder_with_provider(tls::provider())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(tls::roots(settings.ca.as_deref())?);
-        let config = match &settings.identity {
-            Some(pair) => {
-                let identity = SingleCertAndKey::from(tls::identity(&pair.cert, &pair.key)?);
-                builder.with_client_cert_resolver(Arc::new(identity))
-            }
-            None => builder.with_no_client_auth(),
-        };
-        Ok(Self(Arc::new(config).into()))
+        Ok(Self(Arc::new(tls::client(settings)?).into()))
     }
 
     pub async fn connect(

@@ -93,7 +93,7 @@ pub fn site(value: &Value) -> Result<Site> {
     }
 }
 
-fn listen(text: &str) -> Result<SocketAddr> {
+pub fn listen(text: &str) -> Result<SocketAddr> {
     match text.strip_suffix("/tcp").unwrap_or(text).parse()? {
         Endpoint { ip, port: Some(port) } => Ok(SocketAddr::new(ip, port)),
         _ => Err(Problem::new(
@@ -157,14 +157,14 @@ fn optional_key_pair(table: &Table) -> Result<Option<KeyPair>> {
     table.get("cert").or(table.get("key")).map(|_| key_pair(table)).transpose()
 }
 
-fn key_pair(table: &Table) -> Result<KeyPair> {
+pub fn key_pair(table: &Table) -> Result<KeyPair> {
     Ok(KeyPair {
         cert: file(&table.required("cert", "\"/etc/lodestone/site.pem\"")?)?,
         key: file(&table.required("key", "\"/etc/lodestone/site.key\"")?)?,
     })
 }
 
-fn file(value: &Value) -> Result<PathBuf> {
+pub fn file(value: &Value) -> Result<PathBuf> {
     match value.text()? {
         text if text.is_empty() || text.contains('\n') => {
             Err(value.refuse("this is not the name of a file", "write a file's path"))

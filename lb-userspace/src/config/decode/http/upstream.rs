@@ -2,7 +2,7 @@
 
 use super::{file, optional_key_pair, route::path_prefix, switch, timeout};
 use crate::config::{
-    BackendAddress, Endpoint, Problem,
+    BackendAddress, Endpoint, Problem, Server,
     decode::reader::{Result, Table, Value},
     http::{Breaker, ClientTls, Follow, FollowSource, Upstream},
     text::parse_dns_name,
@@ -75,11 +75,7 @@ pub fn follow(value: &Value) -> Result<Follow> {
             return Err(server.refuse("a pool follows one source", "remove `server` or `socket`"));
         }
         Some(server) => {
-            let (host, port) = match server.parse()? {
-                BackendAddress::Ip(Endpoint { ip, port }) => (ip.to_string(), port),
-                BackendAddress::Name { name, port } => (name, port),
-            };
-            let port = port.ok_or_else(|| server.refuse("it has no port", "write host:port"))?;
+            let Server { host, port } = server.parse()?;
             table.required("cert", "\"/etc/lodestone/client.pem\"")?;
             FollowSource::Server { host, port, tls: client_tls(&table)? }
         }
@@ -108,7 +104,7 @@ fn settings(value: &Value) -> Result<Upstream> {
     })
 }
 
-fn client_tls(table: &Table) -> Result<ClientTls> {
+pub fn client_tls(table: &Table) -> Result<ClientTls> {
     Ok(ClientTls {
         ca: table.optional("ca", file)?,
         identity: optional_key_pair(table)?,

@@ -1,0 +1,83 @@
+//! Whether the members of a fleet have the same tables.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::record::encode;
+use crate::{
+    api::proto::FleetMember,
+    config::Desired,
+    pool::{Pool, TABLE_VERSION},
+};
+
+/// What a member says of itself, under a key that expires with it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub release: String,
+    /// Why it does not follow etcd.
+    pub fault: Option<String>,
+    pub digests: Digests,
+}
+
+/// What tables are made of. Each digest can agree only if those before it do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Digests {
+    /// The shared config, the overrides, and the version of the table's hashing.
+    pub config: String,
+    /// The pools' members, which DNS has a say in.
+    pub backends: String,
+    /// Which of them take new flows. Shares in between are timed and measured by each member.
+    pub health: String,
+}
+
+impl Digests {
+    pub fn of_config(desired: &Desired) -> String {
+        let mut hasher = Xxh3::new();
+        hasher.update(&encode(&(TABLE_VERSION, desired.shared_config(), desired.overrides())));
+        hex(&hasher)
+    }
+
+    pub fn new<'a>(config: String, pools: impl Iterator<Item = &'a Pool>) -> Self {
+        let (mut backends, mut health) = (Xxh3::new(), Xxh3::new());
+        for pool in pools {
+            // Removed ones linger for as long as each member's own flows.
+            for backend in pool.backends().iter().filter(|backend| !backend.is_removed()) {
+                let member = backend.member();
+                let ip = match member.endpoint.ip {
+                    IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+                    IpAddr::V6(ip) => ip,
+                };
+                backends.update(&ip.octets());
+                backends.update(&member.endpoint.port.unwrap_or(0).to_be_bytes());
+                backends.update(&member.weight.to_be_bytes());
+                backends.update(&[member.backup.into()]);
+                health.update(&[backend.takes_new().into()]);
+            }
+        }
+        Self { config, backends: hex(&backends), health: hex(&health) }
+    }
+}
+
+/// How `other` stands to `own`, by the first thing that differs.
+pub fn compare(own: &Member, other: &Member) -> FleetMember {
+    let (ours, theirs) = (&own.digests, &other.digests);
+    let differs_in = match () {
+        () if ours.config != theirs.config => "config",
+        () if ours.backends != theirs.backends => "dns",
+        () if ours.health != theirs.health => "health",
+        () => "",
+    };
+    FleetMember {
+        name: other.name.clone(),
+        version: other.release.clone(),
+        differs_in: differs_in.into(),
+        fault: other.fault.clone().unwrap_or_default(),
+    }
+}
+
+fn hex(hasher: &Xxh3) -> String {
+    format!("{:016x}", hasher.digest())
+}
