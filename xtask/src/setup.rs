@@ -24,6 +24,8 @@ const DEMO_TOOLS: &[Tool] = &[
 const TEST_TOOLS: &[Tool] = &[
     ("bpftool", "bpftool"),
     ("busybox", "busybox-static"),
+    ("etcd", "etcd-server"),
+    ("etcdctl", "etcd-client"),
     ("jsonschema", "python3-jsonschema"),
     ("nft", "nftables"),
     ("ping", "iputils-ping"),
@@ -36,7 +38,7 @@ const TEST_TOOLS: &[Tool] = &[
 ];
 
 /// Programs whose packages start a service, which the lab does not need.
-const SERVICES: &[&str] = &["nginx"];
+const SERVICES: &[&str] = &["etcd", "nginx"];
 
 pub fn for_benchmark() -> Result<()> {
     ebpf_toolchain()?;

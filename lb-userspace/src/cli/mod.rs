@@ -184,7 +184,7 @@ impl Command {
     /// It calls no daemon, so it cannot be sent to another machine.
     fn is_local(&self) -> bool {
         match self {
-            Self::Run(_) | Self::Agent(_) | Self::Check(_) => true,
+            Self::Run(_) | Self::Agent(_) | Self::Check(_) | Self::Generate(_) => true,
             #[cfg(feature = "proxy")]
             Self::Proxy(_) => true,
             _ => false,
