@@ -13,7 +13,8 @@ use anyhow::{Context, Result};
 use crate::shell::{command, find_program, run};
 
 /// What tests call. Busybox stands in for the rest, `modprobe` included.
-const TOOLS: &[&str] = &["busybox", "ethtool", "ip", "nft", "nginx", "sed", "sh", "sysctl", "tc"];
+const TOOLS: &[&str] =
+    &["busybox", "ethtool", "ip", "nft", "nginx", "sed", "sh", "ss", "sysctl", "tc"];
 
 const BOOT: &str = "#!/usr/bin/sh
 export PATH=/usr/bin:/bin

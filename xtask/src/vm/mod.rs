@@ -24,8 +24,20 @@ pub const GUESTS_ONLY: &str = "kernels";
 
 /// `kernels` comes last, because the modules that it loads add devices to every namespace.
 const SUITES: &[Suite] = &[
-    Suite { program: "agent", selections: &["unwrap::", "hand_off::"] },
-    Suite { program: GUESTS_ONLY, selections: &[""] },
+    // Left out: what needs tshark or a second CPU, what loads the program again for other
+    // table sizes or settings, at seconds a load, and the largest config.
+    Suite {
+        program: "packets",
+        selections: &[
+            "--skip tshark:: --skip half_written --skip stated_limits --skip generations:: \
+             --skip a_newcomer_starts --skip a_new_flow_evicts --skip idle_flows \
+             --skip ports_run_out",
+            "generations::a_restart",
+        ],
+        threads: 1,
+    },
+    Suite { program: "agent", selections: &["unwrap::", "hand_off::"], threads: 2 },
+    Suite { program: GUESTS_ONLY, selections: &[""], threads: 2 },
 ];
 const DEADLINE_SECONDS: u32 = 420;
 const ALL_PASSED: &str = "every test in this guest passed";
@@ -34,12 +46,15 @@ const ALL_PASSED: &str = "every test in this guest passed";
 struct Suite {
     program: &'static str,
     selections: &'static [&'static str],
+    /// A guest has one CPU, so a second thread only fills the waits.
+    threads: u8,
 }
 
 /// A test program, and the tests to run from it.
 struct Batch {
     program: PathBuf,
     tests: Vec<String>,
+    threads: u8,
 }
 
 /// With a filter, runs only the tests whose names hold it.
@@ -82,7 +97,7 @@ impl Suite {
             ensure!(tests.len() > before, "no test in {} matches `{selection}`", self.program);
         }
         tests.retain(|name| name.contains(filter.unwrap_or_default()));
-        Ok(Batch { program, tests })
+        Ok(Batch { program, tests, threads: self.threads })
     }
 
     fn build(&self) -> Result<PathBuf> {
@@ -99,9 +114,9 @@ impl Suite {
 /// What a guest does once it has booted.
 fn script(batches: &[Batch]) -> String {
     let mut script = String::from("export LAB_EMULATED=1\nuname -r\nfailed=\n");
-    for Batch { program, tests } in batches {
+    for Batch { program, tests, threads } in batches {
         let program = program.file_name().unwrap_or_default().display();
-        let options = "--test-threads=2 --color=never --include-ignored --exact";
+        let options = format!("--test-threads={threads} --color=never --include-ignored --exact");
         script += &format!("{program} {options} {} || failed=yes\n", tests.join(" "));
     }
     script + &format!("[ -n \"$failed\" ] || echo '{ALL_PASSED}'\n")
