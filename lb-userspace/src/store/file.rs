@@ -1,4 +1,6 @@
 //! A versioned JSON file that is replaced whole or not at all.
+//!
+//! Its last field is a checksum of the bytes before it. Someone who edits the file removes that.
 
 use std::{
     fs,
@@ -8,15 +10,19 @@ use std::{
 
 use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Error;
 
 pub const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Versioned<T> {
     version: u32,
     content: T,
+    #[serde(skip_serializing)]
+    checksum: Option<String>,
 }
 
 /// All that a later format is sure to keep.
@@ -36,13 +42,17 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     if version > VERSION {
         return Err(Error::Newer { path: path.into(), version });
     }
-    let Versioned { content, .. } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    let Versioned { content, checksum, .. } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if checksum.is_some() && !is_intact(bytes.trim_ascii_end()) {
+        let reason = "it does not match its checksum (after an edit on purpose, remove that field)";
+        return Err(Error::Damaged { path: path.into(), reason: reason.into() });
+    }
     Ok(Some(content))
 }
 
 pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     let write = || {
-        let bytes = serde_json::to_vec(&Versioned { version: VERSION, content })?;
+        let bytes = encode(content)?;
         let mut file = AtomicWriteFile::open(path)?;
         file.write_all(&bytes)?;
         file.commit()
@@ -54,7 +64,7 @@ pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
 pub fn write_lazily(dir: &Path, name: &str, content: &impl Serialize) -> Result<(), Error> {
     let (temporary, path) = (dir.join(format!(".{name}.new")), dir.join(name));
     let write = || {
-        fs::write(&temporary, serde_json::to_vec(&Versioned { version: VERSION, content })?)?;
+        fs::write(&temporary, encode(content)?)?;
         fs::rename(&temporary, &path)
     };
     write().map_err(Error::io("write", &path))
@@ -70,4 +80,21 @@ pub fn remove_leftovers(dir: &Path, name: &str) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+fn encode(content: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = serde_json::to_vec(&Versioned { version: VERSION, content, checksum: None })?;
+    // The ending brings the closing brace back.
+    bytes.pop();
+    bytes.extend(ending(&bytes));
+    Ok(bytes)
+}
+
+fn is_intact(bytes: &[u8]) -> bool {
+    let (body, found) = bytes.split_at(bytes.len().saturating_sub(ending(&[]).len()));
+    found == ending(body)
+}
+
+fn ending(body: &[u8]) -> Vec<u8> {
+    format!(r#","checksum":"{:016x}"}}"#, xxh3_64(body)).into_bytes()
 }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Changing what this reads as needs a new `file::VERSION`.
-const FORMAT_1: &str = r#"{"version":1,"content":{"file_digest":"fcdb6c1315d57988a14eb5ba7789dfad","document":{"applied":null,"overrides":{"web":{"10.0.2.1":{"file":{"weight":1,"backup":false,"quic_id":null},"wanted":{"weight":1,"backup":false,"quic_id":null},"drain_deadline":{"secs_since_epoch":1800000000,"nanos_since_epoch":0}}}}}}}"#;
+const FORMAT_1: &str = r#"{"version":1,"content":{"file_digest":"fcdb6c1315d57988a14eb5ba7789dfad","document":{"applied":null,"overrides":{"web":{"10.0.2.1":{"file":{"weight":1,"backup":false,"quic_id":null},"wanted":{"weight":1,"backup":false,"quic_id":null},"drain_deadline":{"secs_since_epoch":1800000000,"nanos_since_epoch":0}}}}}},"checksum":"7697dc4f966319f1"}"#;
 
 fn deadline() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000)
