@@ -32,8 +32,9 @@ impl Backend {
         let mut backend = Self::open(settings)?;
         if backend.record.is_adopted {
             info!("taking over from an earlier agent");
+        } else {
+            backend.record.save()?;
         }
-        backend.record.save()?;
         let Err(error) = backend.apply(config) else { return Ok(backend) };
         if !backend.record.is_adopted
             && let Err(error) = backend.undo()
@@ -41,6 +42,12 @@ impl Backend {
             warn!("could not undo the failed start: {error:#}");
         }
         Err(error)
+    }
+
+    /// Reads the record, and has the kernel verify the programs.
+    pub fn preflight(settings: &Settings, config: &Config) -> Result<()> {
+        let setup = Setup::new(config, &Host::read(&Self::open(settings)?.netlink)?);
+        Programs::load_with(&setup.tables, None).map(drop)
     }
 
     pub fn detach(settings: &Settings) -> Result<()> {

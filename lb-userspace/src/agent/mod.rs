@@ -4,6 +4,7 @@
 //! Start, reload and repair are all that one step.
 
 mod backend;
+pub mod control;
 mod filters;
 mod lock;
 mod program;
@@ -16,7 +17,11 @@ mod stock;
 mod sysctl;
 mod translated;
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    pin::pin,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -26,7 +31,13 @@ use tokio::{
 use tracing::{error, info, warn};
 
 use self::{backend::Backend, lock::Lock, record::Record, refusals::Refusals, reports::Server};
-use crate::{config::Config, dataplane, net::LinkChanges};
+use crate::{
+    api,
+    config::Config,
+    daemon::{Exit, Installed},
+    dataplane,
+    net::LinkChanges,
+};
 pub(crate) use program::pin_path;
 pub use stock::print;
 
@@ -40,9 +51,14 @@ pub struct Settings {
     pub pin_dir: PathBuf,
 }
 
-/// Serves until a signal ends it. SIGINT undoes everything, SIGTERM leaves the host unwrapping,
-/// and SIGHUP calls `load` again.
-pub async fn run(settings: &Settings, mut load: impl FnMut() -> Result<Config>) -> Result<()> {
+/// Serves until a signal ends it, or a caller on `socket` asks for an upgrade. SIGINT undoes
+/// everything, SIGTERM leaves the host unwrapping, and SIGHUP calls `load` again.
+pub async fn run(
+    settings: &Settings,
+    socket: &Path,
+    installed: &Installed,
+    mut load: impl FnMut() -> Result<Config>,
+) -> Result<Exit> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hang_up = signal(SignalKind::hangup())?;
@@ -51,6 +67,8 @@ pub async fn run(settings: &Settings, mut load: impl FnMut() -> Result<Config>) 
     setup::check(&config)?;
     let _lock = Lock::take(&settings.state_dir)?;
     let listeners = Server::listen()?;
+    let (callers, _socket_file) = api::listen(socket)?;
+    let mut upgrade = pin!(control::await_upgrade(callers, installed));
     let mut changes = LinkChanges::open().context("cannot watch the network interfaces")?;
     let mut backend = Backend::start(settings, &config)?;
     crate::privilege::give_up_mounting()?;
@@ -70,11 +88,15 @@ pub async fn run(settings: &Settings, mut load: impl FnMut() -> Result<Config>) 
             _ = interrupt.recv() => {
                 backend.undo()?;
                 info!("this host is no longer a backend");
-                return Ok(());
+                return Ok(Exit::Detach);
             }
             _ = terminate.recv() => {
                 info!("unwrapping goes on; `lodestone detach` ends it");
-                return Ok(());
+                return Ok(Exit::Leave);
+            }
+            () = &mut upgrade => {
+                info!("upgrading; unwrapping goes on");
+                return Ok(Exit::Upgrade);
             }
             _ = hang_up.recv() => match load().and_then(|new| reload(&mut backend, new)) {
                 Ok(new) => config = new,
@@ -92,6 +114,13 @@ pub async fn run(settings: &Settings, mut load: impl FnMut() -> Result<Config>) 
         }
         server.follow(backend.setup());
     }
+}
+
+/// Checks that this binary could take over from the running agent, and changes nothing.
+pub fn preflight(settings: &Settings, config: &Config) -> Result<()> {
+    dataplane::check_host()?;
+    setup::check(config)?;
+    Backend::preflight(settings, config)
 }
 
 /// Undoes all that an agent set up, after stopping it if it runs. False if there was nothing.

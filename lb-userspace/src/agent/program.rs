@@ -30,11 +30,18 @@ impl Programs {
         let pins = pin_folder(&settings.pin_dir);
         dataplane::mount_bpf_file_system(&settings.pin_dir)?;
         fs::create_dir_all(&pins).with_context(|| format!("cannot make {}", pins.display()))?;
+        Self::load_with(tables, Some(&pins))
+    }
+
+    /// Without a folder of `pins`, they share nothing with the programs at work.
+    pub fn load_with(tables: &Tables, pins: Option<&Path>) -> Result<Self> {
         let mut loader = EbpfLoader::new();
         // Nothing is relocated against the kernel's types.
         loader.btf(None);
-        for name in PINNED {
-            loader.map_pin_path(name, pins.join(name));
+        if let Some(pins) = pins {
+            for name in PINNED {
+                loader.map_pin_path(name, pins.join(name));
+            }
         }
         for (name, entries) in [
             ("BALANCERS", tables.balancers.len()),

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{Options, output, usage_error};
 use crate::{
     agent,
     config::{self, Flags},
+    daemon::{self, Exit, Installed},
 };
 
 #[derive(clap::Args)]
@@ -31,21 +32,35 @@ pub struct Arguments {
     /// Change nothing, and print the `ip` and `sysctl` commands for a backend without the agent
     #[arg(long)]
     print: bool,
+    /// Only check that this binary could take over from the running agent
+    #[arg(long = &daemon::PREFLIGHT_FLAG[2..], hide = true)]
+    preflight: bool,
 }
 
 pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
-    let Arguments { config: file, interface: interfaces, listen, balancers, forward, print } =
+    let Arguments { config: file, interface: interfaces, listen, balancers, forward, .. } =
         arguments;
     let flags = Flags { interfaces, listen, balancers, forward, ..Flags::default() };
     let load = || match &file {
         Some(file) => Ok(config::load(file)?),
         None => Ok(flags.source().map_err(|error| usage_error(&["agent"], error))?.parse()?),
     };
-    if print {
+    if arguments.print {
         return output::print(&agent::print(&load()?));
     }
+    if arguments.preflight {
+        agent::preflight(&settings(options), &load()?)?;
+        return output::print(daemon::CAN_START);
+    }
     output::start_log();
-    agent::run(&settings(options), load).await
+    let installed = Installed::find().context("cannot find this program's own path")?;
+    let socket = agent::control::socket_beside(&options.socket);
+    match agent::run(&settings(options), &socket, &installed, load).await? {
+        Exit::Detach | Exit::Leave => Ok(()),
+        Exit::Upgrade => Err(installed.execute()).with_context(|| {
+            format!("unwrapping goes on, but {} cannot be run", installed.path().display())
+        }),
+    }
 }
 
 pub fn settings(options: &Options) -> agent::Settings {

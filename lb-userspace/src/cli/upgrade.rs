@@ -3,36 +3,99 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use serde_json::json;
+use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
-use super::{Options, output, remote};
-use crate::api::proto::{GetStatusRequest, Status, UpgradeRequest};
+use super::{
+    Options, output,
+    remote::{self, NoDaemon},
+};
+use crate::{
+    agent::control::{self, Caller},
+    api::proto::{GetStatusRequest, Status, UpgradeRequest},
+    config::Role,
+};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
+#[derive(Serialize)]
+struct Upgrade {
+    path: String,
+    from: String,
+    to: String,
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    daemon: Option<Upgrade>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    agent: Option<Upgrade>,
+}
+
+/// Upgrades the daemon and then the agent, or whichever of them runs here.
 pub async fn run(options: &Options) -> Result<()> {
+    let report = match daemon(options).await {
+        Ok(daemon) => {
+            let agent = agent(options).await.context("only the daemon was upgraded")?;
+            Report { daemon: Some(daemon), agent }
+        }
+        Err(absent) if absent.is::<NoDaemon>() => {
+            Report { daemon: None, agent: Some(agent(options).await?.ok_or(absent)?) }
+        }
+        Err(error) => return Err(error),
+    };
+    output::report(options, &report, |Report { daemon, agent }| {
+        let describe = |(whom, upgrade): (&str, &Option<Upgrade>)| {
+            let Upgrade { path, from, to } = upgrade.as_ref()?;
+            Some(format!("upgraded {whom}from {from} to {to}, running {path}\n"))
+        };
+        [("", daemon), ("the agent ", agent)].into_iter().filter_map(describe).collect()
+    })
+}
+
+async fn daemon(options: &Options) -> Result<Upgrade> {
     let old = status(options).await?;
     let path =
         remote::reply(remote::connect(options).await?.upgrade(UpgradeRequest {}).await)?.path;
-    let restarted = async {
-        loop {
-            match status(options).await {
-                Ok(new) if new.started_unix_ms != old.started_unix_ms => return new,
-                _ => sleep(POLL).await,
-            }
-        }
-    };
-    let new = timeout(PATIENCE, restarted).await.ok().with_context(|| {
-        format!("{path} did not answer within a minute. Forwarding goes on; its log says why")
-    })?;
+    let new = successor(&path, async || {
+        status(options).await.ok().filter(|new| new.started_unix_ms != old.started_unix_ms)
+    })
+    .await?;
     if let Some(proxy) = new.proxy.as_ref().filter(|proxy| !proxy.failed_upgrade.is_empty()) {
         bail!("not upgraded, and the proxy runs on: {}", proxy.failed_upgrade);
     }
-    let upgrade = json!({ "path": path, "from": old.version, "to": new.version });
-    output::report(options, &upgrade, |_| {
-        format!("upgraded from {} to {}, running {path}", old.version, new.version)
+    Ok(Upgrade { path, from: old.version, to: new.version })
+}
+
+async fn agent(options: &Options) -> Result<Option<Upgrade>> {
+    if options.tier != Role::Balancer {
+        return Ok(None);
+    }
+    let socket = control::socket_beside(&options.socket);
+    let Some(agent) = Caller::connect(&socket).await? else { return Ok(None) };
+    let old = agent.greeting.clone();
+    let path = agent.upgrade().await?;
+    let new = successor(&path, async || {
+        Some(Caller::connect(&socket).await.ok()??.greeting).filter(|new| *new != old)
+    })
+    .await?;
+    Ok(Some(Upgrade { path, from: old.version, to: new.version }))
+}
+
+/// Asks until the new binary answers.
+async fn successor<T>(path: &str, ask: impl AsyncFn() -> Option<T>) -> Result<T> {
+    let answer = async {
+        loop {
+            match ask().await {
+                Some(answer) => return answer,
+                None => sleep(POLL).await,
+            }
+        }
+    };
+    timeout(PATIENCE, answer).await.ok().with_context(|| {
+        format!("{path} did not answer within a minute. Forwarding goes on; its log says why")
     })
 }
 
