@@ -30,6 +30,8 @@ pub mod probe_road;
 #[cfg(feature = "proxy")]
 pub mod proxy;
 
+pub mod routing;
+
 pub mod slow_path;
 
 #[cfg(feature = "socket-tier")]

@@ -40,8 +40,12 @@ impl<T: Tier> Balancer for Service<T> {
     }
 
     async fn get_readiness(&self, request: Request<GetReadinessRequest>) -> Reply<Readiness> {
-        let service = request.into_inner().service;
-        self.ask(move |daemon| daemon.readiness(optional(&service))).await
+        let GetReadinessRequest { service, any } = request.into_inner();
+        self.ask(move |daemon| match any && daemon.serves_any() && service.is_empty() {
+            true => Ok(Readiness { ready: true, reasons: Vec::new() }),
+            false => daemon.readiness(optional(&service)),
+        })
+        .await
     }
 
     async fn add_backend(&self, request: Request<AddBackendRequest>) -> Reply<Changes> {

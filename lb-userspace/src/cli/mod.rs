@@ -11,6 +11,7 @@ mod fleet_status;
 mod generate;
 mod output;
 mod places;
+mod print;
 mod proxy_status;
 mod ready;
 mod remote;
@@ -142,6 +143,9 @@ enum Command {
     Backend(backend::Verb),
     /// Validate a config file; needs no privilege
     Check(check::Arguments),
+    /// Print the config of BIRD, FRR or keepalived for a config file; needs no privilege
+    #[command(subcommand)]
+    Print(print::Daemon),
     /// Show how a config file differs from what runs, then make it so, all or nothing
     Apply(apply::Arguments),
     /// Say which backend a client would reach, and why
@@ -150,7 +154,7 @@ enum Command {
     Withdraw,
     /// Undo `withdraw`
     Announce,
-    /// Re-execute the installed binary, losing no packet
+    /// Have the daemon and the agent re-execute the installed binary, losing no packet
     Upgrade,
     /// Make shell completions, man pages or the config's JSON Schema
     #[command(subcommand)]
@@ -161,6 +165,7 @@ impl GivenOptions {
     fn settle(self, command: &Command) -> Options {
         let tier = match command {
             Command::Run(_) | Command::Agent(_) | Command::Check(_) => Role::Balancer,
+            Command::Print(_) => Role::Balancer,
             #[cfg(feature = "proxy")]
             Command::Proxy(_) => Role::Proxy,
             // It undoes what outlives a daemon, so it cannot go by which one runs.
@@ -215,6 +220,7 @@ impl Command {
             Self::Ready(arguments) => ready::run(arguments, options).await,
             Self::Backend(verb) => backend::run(verb, options).await,
             Self::Check(arguments) => check::run(&arguments, options),
+            Self::Print(daemon) => print::run(daemon, options),
             Self::Apply(arguments) => apply::run(arguments, options).await,
             Self::Explain(arguments) => explain::run(arguments, options).await,
             Self::Withdraw => announce::withdraw(options).await,

@@ -14,6 +14,7 @@ impl Default for Node {
             nat_ports: None,
             tcp_timeout: Duration::from_secs(3600),
             udp_timeout: Duration::from_secs(120),
+            route_table: 250,
             resolvers: Vec::new(),
             api: None,
         }

@@ -34,6 +34,8 @@ pub struct Node {
     /// How long the flow table remembers an idle flow.
     pub tcp_timeout: Duration,
     pub udp_timeout: Duration,
+    /// The kernel routing table that holds the VIPs with `announce = "route"`.
+    pub route_table: u8,
     /// Where backends' names are looked up. Empty means the system's resolvers.
     pub resolvers: Vec<SocketAddr>,
     /// The API over TCP.

@@ -59,6 +59,11 @@ impl<T: Tier> Daemon<T> {
         Ok(Readiness { ready: reasons.is_empty(), reasons })
     }
 
+    pub fn serves_any(&self) -> bool {
+        let mut services = self.desired.config().services.values();
+        self.obstacle().is_none() && services.any(|service| self.pools.obstacle(service).is_none())
+    }
+
     pub fn idleness(&self, selection: &Selection) -> Result<Idleness, Refusal> {
         let mut idleness = Idleness::Idle;
         for (pool, backend) in self.pools.selected(selection)? {

@@ -246,7 +246,8 @@ impl Follower {
         let host = host.filter(|host| self.host.as_deref() != Some(host)).map(Arc::new);
         self.report(host);
         if host_is_stale || stale.announcements {
-            self.announcer.reconcile(&self.netlink, &self.view.borrow(), now);
+            let table = self.settings.node.route_table;
+            self.announcer.reconcile(&self.netlink, &self.view.borrow(), table, now);
         }
         self.rested_at = Instant::now() + now.elapsed() * REST_FACTOR;
         Ok(())

@@ -103,20 +103,17 @@ impl Netlink {
         tolerate(self.change(request, 0), &[libc::ESRCH, libc::ENODEV])
     }
 
-    pub(super) fn own_routes(&self, table: u32) -> io::Result<Vec<OwnRoute>> {
+    /// Of every table, since the config may have named another before.
+    pub(super) fn own_routes(&self) -> io::Result<Vec<OwnRoute>> {
         let mut routes = Vec::new();
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             let mut filter = RouteMessage::default();
             filter.header.address_family = family;
             filter.header.protocol = PROTOCOL;
-            filter.attributes.push(RouteAttribute::Table(table));
-            let messages = match self.dump(RouteNetlinkMessage::GetRoute(filter)) {
-                // A table exists only once it has held a route.
-                Err(error) if error.raw_os_error() == Some(libc::ENOENT) => continue,
-                other => other?,
-            };
+            let messages = self.dump(RouteNetlinkMessage::GetRoute(filter))?;
             routes.extend(messages.iter().filter_map(|message| match message {
                 RouteNetlinkMessage::NewRoute(route) if route.header.address_family == family => {
+                    let table = route.header.table.into();
                     Some(OwnRoute { table, prefix: prefix(route)?, link: output_link(route)? })
                 }
                 _ => None,

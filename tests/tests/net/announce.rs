@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use lb_tests::{DualStack, Family, Host, ON_LINK_VIP, Site, VIP, wait_until};
 use lodestone::{
     config::Announce,
-    net::announce::{ROUTE_TABLE, is_free_on_link, undo},
+    net::announce::{is_free_on_link, undo},
 };
 
 use crate::follower::{Follower, usual_config};
+
+const ROUTE_TABLE: u8 = 250;
 
 fn announce(host: &Host, vips: &[(DualStack, Announce)]) -> Follower {
     let mut follower = Follower::start(host, &usual_config(), &[]);

@@ -21,6 +21,7 @@ pub const KEYS: &[&str] = &[
     "nat_ports",
     "tcp_timeout",
     "udp_timeout",
+    "route_table",
     "resolvers",
     "api",
 ];
@@ -42,6 +43,7 @@ pub fn node(value: &Value, is_for_balancer: bool) -> Result<Node> {
         nat_ports: table.optional("nat_ports", Value::ports)?,
         tcp_timeout: table.or("tcp_timeout", default.tcp_timeout, flow_timeout)?,
         udp_timeout: table.or("udp_timeout", default.udp_timeout, flow_timeout)?,
+        route_table: table.or("route_table", default.route_table, |v| v.number(1..=254))?,
         resolvers: table.or("resolvers", default.resolvers, |v| {
             v.list(limits::RESOLVERS, "resolvers", resolver)
         })?,

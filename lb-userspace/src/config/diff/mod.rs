@@ -66,6 +66,7 @@ impl Diff {
                 nat_ports,
                 tcp_timeout,
                 udp_timeout,
+                route_table,
                 resolvers,
                 api,
             } = node;
@@ -82,6 +83,7 @@ impl Diff {
                 ("nat_ports", nat_ports.as_ref().map_or("automatic".into(), format_ports)),
                 ("tcp_timeout", format_duration(*tcp_timeout).to_string()),
                 ("udp_timeout", format_duration(*udp_timeout).to_string()),
+                ("route_table", route_table.to_string()),
                 ("resolvers", if resolvers.is_empty() { "the system's".into() } else { resolvers }),
                 ("api", api),
             ]

@@ -15,6 +15,7 @@ max_nat_flows = 500
 nat_ports = "2000-9000"
 tcp_timeout = "3h"
 udp_timeout = "30s"
+route_table = 254
 resolvers = ["10.0.0.53", "[2001:db8::53]:5353"]
 
 [fleet]
@@ -97,6 +98,7 @@ fn every_key_reaches_the_model() {
         nat_ports: Some(2000..=9000),
         tcp_timeout: seconds(10_800),
         udp_timeout: seconds(30),
+        route_table: 254,
         resolvers: ["10.0.0.53:53", "[2001:db8::53]:5353"].map(|it| it.parse().unwrap()).into(),
         api: None,
     };

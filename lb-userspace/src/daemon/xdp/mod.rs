@@ -333,8 +333,8 @@ fn can_probe(network: &Network) -> [bool; 2] {
 
 /// The other settings reach the dataplane through the plan, or not at all.
 fn needs_new_generation(loaded: &Node, wanted: &Node) -> bool {
-    let Node { interfaces, nat_ports, resolvers, api, .. } = loaded.clone();
-    *loaded != Node { interfaces, nat_ports, resolvers, api, ..wanted.clone() }
+    let Node { interfaces, nat_ports, route_table, resolvers, api, .. } = loaded.clone();
+    *loaded != Node { interfaces, nat_ports, route_table, resolvers, api, ..wanted.clone() }
 }
 
 /// Two daemons with state of their own could still be given the same pins.

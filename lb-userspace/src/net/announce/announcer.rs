@@ -12,7 +12,7 @@ use ipnet::IpNet;
 
 use super::{frames, record::Record};
 use crate::{
-    config::Announce,
+    config::{Announce, Node},
     net::{
         Holder, Link, Netlink,
         host::{Mirror, View},
@@ -20,9 +20,6 @@ use crate::{
     },
     sys::packet_socket::PacketSocket,
 };
-
-/// The kernel routing table that holds the VIPs with `announce = "route"`.
-pub const ROUTE_TABLE: u32 = 250;
 
 /// Frames get lost, and a switch port may take seconds to start forwarding.
 const ADVERTISE_AFTER: [Duration; 3] =
@@ -32,7 +29,8 @@ const ADVERTISE_AFTER: [Duration; 3] =
 pub fn undo(state_dir: &Path) -> anyhow::Result<bool> {
     let mut announcer = Announcer::open(state_dir)?;
     let had_any = !announcer.record.interfaces.is_empty();
-    announcer.apply(&Netlink::open()?, &View::default(), &BTreeMap::new(), Instant::now())?;
+    let (view, table) = (View::default(), Node::default().route_table);
+    announcer.apply(&Netlink::open()?, &view, table, &BTreeMap::new(), Instant::now())?;
     Ok(had_any)
 }
 
@@ -87,9 +85,9 @@ impl Announcer {
         }
     }
 
-    pub fn reconcile(&mut self, netlink: &Netlink, view: &View, now: Instant) {
+    pub fn reconcile(&mut self, netlink: &Netlink, view: &View, table: u8, now: Instant) {
         let Some(wanted) = self.wanted.take() else { return };
-        let outcome = self.apply(netlink, view, &wanted, now);
+        let outcome = self.apply(netlink, view, table, &wanted, now);
         self.wanted = Some(wanted);
         self.has_failed = outcome.is_err();
         if let Err(error) = outcome {
@@ -121,6 +119,7 @@ impl Announcer {
         &mut self,
         netlink: &Netlink,
         view: &View,
+        table: u8,
         wanted: &BTreeMap<IpAddr, Announce>,
         now: Instant,
     ) -> anyhow::Result<()> {
@@ -136,7 +135,7 @@ impl Announcer {
         let vips = |how| wanted.iter().filter(move |(_, it)| **it == how).map(|(vip, _)| *vip);
 
         let held = self.hold(netlink, &mirror, view, &own_links, vips(Announce::Address), now);
-        let routed = route(netlink, view, &own_links, vips(Announce::Route));
+        let routed = route(netlink, view, table, &own_links, vips(Announce::Route));
         held.and(routed).and(recorded)?;
         self.record.set(in_use)
     }
@@ -192,16 +191,17 @@ fn home(view: &View, vip: IpAddr) -> Option<&Link> {
 fn route(
     netlink: &Netlink,
     view: &View,
+    table: u8,
     own_links: &BTreeSet<u32>,
     vips: impl Iterator<Item = IpAddr>,
 ) -> anyhow::Result<()> {
     let link = view.interfaces.iter().map(|(_, link)| link).find(|link| link.is_running());
     let wanted: BTreeSet<OwnRoute> = vips
         .filter_map(|vip| {
-            Some(OwnRoute { table: ROUTE_TABLE, prefix: vip.into(), link: link?.index })
+            Some(OwnRoute { table: table.into(), prefix: vip.into(), link: link?.index })
         })
         .collect();
-    let present = netlink.own_routes(ROUTE_TABLE).context("cannot read the announced routes")?;
+    let present = netlink.own_routes().context("cannot read the announced routes")?;
     let present: BTreeSet<OwnRoute> =
         present.into_iter().filter(|it| own_links.contains(&it.link)).collect();
 

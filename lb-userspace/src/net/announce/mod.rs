@@ -7,5 +7,5 @@ mod record;
 mod vacancy;
 
 pub(super) use announcer::Announcer;
-pub use announcer::{ROUTE_TABLE, undo};
+pub use announcer::undo;
 pub use vacancy::is_free_on_link;
