@@ -44,6 +44,12 @@ enum Task {
         #[arg(long)]
         test: bool,
     },
+    /// Time a failover under BIRD, FRR and keepalived; `failover --help` has the options
+    #[command(disable_help_flag = true)]
+    Failover {
+        #[arg(allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
     /// Time a packet through the XDP program; `bench --help` has the options
     #[command(disable_help_flag = true)]
     Bench {
@@ -93,6 +99,11 @@ fn perform(task: Task) -> Result<()> {
                 package::test(&binary)?;
             }
             Ok(())
+        }
+        Task::Failover { options } => {
+            setup::for_failover()?;
+            let failover = build("--example failover", "examples/failover")?;
+            hand_over(root_runner()?.args(["nice", "-n", "-20"]).arg(failover).args(options))
         }
         Task::Bench { options } => {
             setup::for_benchmark()?;

@@ -37,8 +37,16 @@ const TEST_TOOLS: &[Tool] = &[
     ("tshark", "tshark"),
 ];
 
-/// Programs whose packages start a service, which the lab does not need.
-const SERVICES: &[&str] = &["etcd", "nginx"];
+const ROUTING_TOOLS: &[Tool] = &[("bird", "bird2"), ("keepalived", "keepalived"), ("vtysh", "frr")];
+
+/// Programs whose packages start a service that the lab does not need, each with that service.
+const SERVICES: &[(&str, &str)] = &[
+    ("bird", "bird"),
+    ("etcd", "etcd"),
+    ("keepalived", "keepalived"),
+    ("nginx", "nginx"),
+    ("vtysh", "frr"),
+];
 
 pub fn for_benchmark() -> Result<()> {
     ebpf_toolchain()?;
@@ -55,9 +63,14 @@ pub fn for_demo() -> Result<()> {
     packages(&[LAB_TOOLS, DEMO_TOOLS].concat())
 }
 
+pub fn for_failover() -> Result<()> {
+    ebpf_toolchain()?;
+    packages(&[LAB_TOOLS, DEMO_TOOLS, ROUTING_TOOLS].concat())
+}
+
 pub fn for_tests() -> Result<()> {
     ebpf_toolchain()?;
-    packages(&[LAB_TOOLS, DEMO_TOOLS, TEST_TOOLS].concat())?;
+    packages(&[LAB_TOOLS, DEMO_TOOLS, TEST_TOOLS, ROUTING_TOOLS].concat())?;
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !succeeds(&format!("cargo {subcommand} --version")) {
             say(&format!("Installing {component} with rustup"));
@@ -138,7 +151,7 @@ fn packages(tools: &[Tool]) -> Result<()> {
     run(as_root(apt)?.arg("update"))?;
     run(as_root(apt)?.args(["install", "--no-install-recommends"]).args(packages))?;
     if Path::new("/run/systemd/system").exists() {
-        for service in SERVICES.iter().filter(|service| programs.contains(service)) {
+        for (_, service) in SERVICES.iter().filter(|(program, _)| programs.contains(program)) {
             say(&format!("Turning off the {service} service that its package just started"));
             run(as_root("systemctl disable --now")?.arg(service))?;
         }
