@@ -155,7 +155,7 @@ enum Command {
     /// Undo `withdraw`
     Announce,
     /// Have the daemon and the agent re-execute the installed binary, losing no packet
-    Upgrade,
+    Upgrade(upgrade::Arguments),
     /// Make shell completions, man pages or the config's JSON Schema
     #[command(subcommand)]
     Generate(generate::What),
@@ -225,7 +225,7 @@ impl Command {
             Self::Explain(arguments) => explain::run(arguments, options).await,
             Self::Withdraw => announce::withdraw(options).await,
             Self::Announce => announce::announce(options).await,
-            Self::Upgrade => upgrade::run(options).await,
+            Self::Upgrade(arguments) => upgrade::run(arguments, options).await,
             Self::Generate(what) => generate::run(&what),
         }
     }

@@ -19,6 +19,19 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// On a host that runs both, leave the other alone
+    #[arg(long, value_name = "PROCESS")]
+    only: Option<Process>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Process {
+    Daemon,
+    Agent,
+}
+
 #[derive(Serialize)]
 struct Upgrade {
     path: String,
@@ -34,17 +47,15 @@ struct Report {
     agent: Option<Upgrade>,
 }
 
-/// Upgrades the daemon and then the agent, or whichever of them runs here.
-pub async fn run(options: &Options) -> Result<()> {
-    let report = match daemon(options).await {
-        Ok(daemon) => {
-            let agent = agent(options).await.context("only the daemon was upgraded")?;
-            Report { daemon: Some(daemon), agent }
+pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
+    let report = match arguments.only {
+        None => whichever_runs(options).await?,
+        Some(Process::Daemon) => Report { daemon: Some(daemon(options).await?), agent: None },
+        Some(Process::Agent) => {
+            let absent = "no agent is running here. Start one with `lodestone agent`, or give \
+                          this command the --socket that it was given";
+            Report { daemon: None, agent: Some(agent(options).await?.context(absent)?) }
         }
-        Err(absent) if absent.is::<NoDaemon>() => {
-            Report { daemon: None, agent: Some(agent(options).await?.ok_or(absent)?) }
-        }
-        Err(error) => return Err(error),
     };
     output::report(options, &report, |Report { daemon, agent }| {
         let describe = |(whom, upgrade): (&str, &Option<Upgrade>)| {
@@ -53,6 +64,19 @@ pub async fn run(options: &Options) -> Result<()> {
         };
         [("", daemon), ("the agent ", agent)].into_iter().filter_map(describe).collect()
     })
+}
+
+async fn whichever_runs(options: &Options) -> Result<Report> {
+    match daemon(options).await {
+        Ok(daemon) => {
+            let agent = agent(options).await.context("only the daemon was upgraded")?;
+            Ok(Report { daemon: Some(daemon), agent })
+        }
+        Err(absent) if absent.is::<NoDaemon>() => {
+            Ok(Report { daemon: None, agent: Some(agent(options).await?.ok_or(absent)?) })
+        }
+        Err(error) => Err(error),
+    }
 }
 
 async fn daemon(options: &Options) -> Result<Upgrade> {

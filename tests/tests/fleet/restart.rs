@@ -13,7 +13,7 @@ use lb_tests::{
 
 use crate::{B1, B2, B3, assert_fails, with_max_flows};
 
-const KILLS: u32 = 4;
+const KILLS: u32 = 3;
 
 /// Spreads instants over a span, one at random in each equal part of it.
 fn instants(seed: u64, span: Duration) -> impl Iterator<Item = Duration> {

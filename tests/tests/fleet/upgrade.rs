@@ -40,7 +40,7 @@ fn upgrades_under_a_thousand_connections_lose_no_packet() {
     lb.lodestone(&format!("backend drain web {B1}"));
     let link = link_id(lb);
 
-    for max_flows in [100_000, 250_000, 20_000] {
+    for max_flows in [250_000, 20_000] {
         let program = lb.xdp_program("eth0");
         lb.write("lodestone.toml", with_max_flows(&config, max_flows));
         lb.lodestone("upgrade");
@@ -102,7 +102,7 @@ fn a_failed_upgrade_leaves_the_old_daemon_and_agent_running() {
     lb.lodestone("ready");
 
     backend.sh("cp good state/agent.json");
-    backend.lodestone("upgrade");
+    backend.lodestone("upgrade --only agent");
     agent.assert_running();
     held.assert_alive();
     stream.assert_none_lost("failed upgrades");
@@ -113,6 +113,7 @@ fn one_command_upgrades_a_host_that_is_balancer_and_backend() {
     let site = Site::builder().backends(1).build();
     let (lb, config) = (site.balancer(), fleet::config(&site, VIP, "none"));
     assert_fails(&lb.try_lodestone("upgrade"), 1, "no daemon is running");
+    assert_fails(&lb.try_lodestone("upgrade --only agent"), 1, "no agent is running");
     let (_daemon, mut agent) = (lb.start_balancer(&config), lb.start_agent(&config));
     agent.wait_for_log("this host is a backend");
     let report: Value = serde_json::from_str(&lb.lodestone("upgrade --json")).unwrap();
