@@ -14,4 +14,5 @@ pub mod nat;
 pub mod packet;
 pub mod reason;
 pub mod shared;
+pub mod tap;
 pub mod wire;

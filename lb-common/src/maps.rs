@@ -252,6 +252,8 @@ pub struct Cpu {
     /// Each pool's place in its round robin.
     pub turns: [Shared<u32>; POOL_CAPACITY],
     pub punt: Shared<Punt>,
+    /// A capture has kept a copy of the packet in hand.
+    pub is_tapped: Shared<u32>,
 }
 
 /// A rate limit that starts afresh with every jiffy.

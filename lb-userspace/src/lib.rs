@@ -2,6 +2,8 @@
 
 pub mod api;
 
+pub mod capture;
+
 pub mod cli;
 
 pub mod agent;

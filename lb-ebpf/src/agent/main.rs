@@ -7,6 +7,9 @@ mod egress;
 mod ingress;
 mod maps;
 mod packet;
+#[path = "../tap.rs"]
+mod tap;
+mod tapped;
 mod tunnel;
 
 use aya_ebpf::{
@@ -20,7 +23,11 @@ lb_ebpf::program_preamble!();
 
 #[classifier]
 fn lodestone_in(ctx: TcContext) -> i32 {
+    let is_kept = tap::is_on() && tapped::keep(&ctx);
     let reason = ingress::receive(&ctx);
+    if is_kept {
+        tapped::send(reason);
+    }
     maps::count(reason);
     match reason.verdict() {
         Verdict::Passed => TC_ACT_UNSPEC,

@@ -213,7 +213,8 @@ fn next_reporter(ctx: *mut xdp_md, job: Job, reporters: Span) -> bool {
 #[inline(never)]
 fn pay_for_canvass(ctx: *mut xdp_md, job: Job, trips: u32) -> bool {
     let spend = |spending| maps::spend_many(job.cpu, spending, job.packet().jiffy, trips);
-    spend(Spending::Canvass)
+    !job.may_write()
+        || spend(Spending::Canvass)
         || missed_for(ctx, job, false).is_some() && spend(Spending::CanvassAgain)
 }
 
@@ -285,5 +286,5 @@ fn missed_for(ctx: *mut xdp_md, job: Job, misses_now: bool) -> Option<u32> {
 
 #[inline(never)]
 fn has_missed_for_long(ctx: *mut xdp_md, job: Job) -> bool {
-    missed_for(ctx, job, true).is_some_and(|seconds| seconds >= PATIENCE_SECONDS)
+    missed_for(ctx, job, job.may_write()).is_some_and(|seconds| seconds >= PATIENCE_SECONDS)
 }

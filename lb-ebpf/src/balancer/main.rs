@@ -15,6 +15,9 @@ mod maps;
 mod nat;
 mod punt;
 mod schedule;
+#[path = "../tap.rs"]
+mod tap;
+mod tapped;
 mod tunnel;
 
 use aya_ebpf::{bindings::xdp_action::XDP_ABORTED, macros::xdp, programs::XdpContext};
@@ -29,6 +32,15 @@ pub fn lodestone(ctx: XdpContext) -> u32 {
     match fast::balance(&ctx, control, cpu) {
         Some(action) => action,
         None => general::balance(ctx.ctx, control, cpu),
+    }
+}
+
+/// Takes the place of `lodestone` while a capture runs, so that none costs nothing.
+#[xdp(frags)]
+pub fn lodestone_tapped(ctx: XdpContext) -> u32 {
+    match (maps::control(), maps::cpu(maps::cpu_number())) {
+        (Some(control), Some(cpu)) => tapped::balance(ctx.ctx, control, cpu),
+        _ => XDP_ABORTED,
     }
 }
 

@@ -39,6 +39,7 @@ use crate::{
     net::LinkChanges,
 };
 pub(crate) use program::pin_path;
+pub use program::tap;
 pub use stock::print;
 
 const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
@@ -132,6 +133,11 @@ pub async fn detach(settings: &Settings) -> Result<bool> {
     let _lock = Lock::take_over(&settings.state_dir).await?;
     Backend::detach(settings)?;
     Ok(true)
+}
+
+/// Whether an agent has set this host up. It may have stopped since.
+pub fn is_set_up(settings: &Settings) -> bool {
+    Record::exists(&settings.state_dir)
 }
 
 /// The packets that arrived, by reason. `None` if no agent is set up here.

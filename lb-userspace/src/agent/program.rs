@@ -18,7 +18,10 @@ use lb_common::{
 };
 
 use super::{Settings, filters::Direction, setup::Tables};
-use crate::dataplane;
+use crate::dataplane::{
+    self,
+    tap::{Filter, Tap},
+};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/agent"));
 const PINNED: [&str; 4] = ["COUNTERS", "PROMISES", "REFUSALS", "TRANSLATED"];
@@ -39,7 +42,7 @@ impl Programs {
         // Nothing is relocated against the kernel's types.
         loader.btf(None);
         if let Some(pins) = pins {
-            for name in PINNED {
+            for name in PINNED.into_iter().chain(Tap::MAPS) {
                 loader.map_pin_path(name, pins.join(name));
             }
         }
@@ -99,6 +102,15 @@ pub fn counters(settings: &Settings) -> Result<Option<Vec<(&'static str, u64)>>>
     let total =
         |&reason: &Reason| Ok((reason.name(), counters.get(&(reason as u32), 0)?.iter().sum()));
     Reason::ALL.iter().map(total).collect::<Result<_>>().map(Some)
+}
+
+/// Starts copying the packets that arrive. It needs no running agent.
+pub fn tap(settings: &Settings, filter: &Filter) -> Result<Tap> {
+    let pins = settings.pin_dir.join("agent");
+    let claim = fs::File::open(&pins)
+        .with_context(|| format!("cannot open {}; run as root", pins.display()))?;
+    claim.try_lock().context("another capture is running here; wait for it, or end it")?;
+    Tap::open(|name| open_pinned(settings, name), filter, std::sync::Arc::new(claim))
 }
 
 /// Removes the pins of every layout version.

@@ -16,6 +16,7 @@ use super::{
     requests::{self, optional, selection},
 };
 use crate::{
+    capture,
     config::{BackendAddress, Change, Source, limits},
     daemon::{
         Caller, Daemon, Editing, Exit, Handle, Idleness, Installed, Order, Refusal, Selection, Tier,
@@ -126,6 +127,28 @@ impl<T: Tier> Balancer for Service<T> {
     async fn explain(&self, request: Request<ExplainRequest>) -> Reply<Explanation> {
         let ExplainRequest { client, destination } = request.into_inner();
         self.ask(move |daemon| daemon.tier().explain(&client, &destination, daemon.pools())).await
+    }
+
+    type CaptureStream = Updates<CaptureEvent>;
+
+    async fn capture(
+        &self,
+        request: Request<tonic::Streaming<CaptureRequest>>,
+    ) -> Reply<Self::CaptureStream> {
+        let mut requests = request.into_inner();
+        let first = requests.message().await?.unwrap_or_default();
+        let order = capture::Order::new(&first, &capture::Reasons::of_balancer())
+            .map_err(|error| Status::invalid_argument(format!("{error:#}")))?;
+        let tapped = self.daemon.ask(|daemon| Ok((daemon.tier_mut().tap(&order)?, order)));
+        let ((source, order), daemon) = (tapped.await?, self.daemon.clone());
+        let stop = async move {
+            tokio::select! {
+                Ok(Some(_)) = requests.message() => {}
+                () = daemon.stopped() => {}
+            }
+        };
+        let events = capture::start(source, order, stop);
+        Ok(Response::new(tokio_stream::wrappers::ReceiverStream::new(events).map(Ok).boxed()))
     }
 
     async fn upgrade(&self, request: Request<UpgradeRequest>) -> Reply<UpgradeResponse> {

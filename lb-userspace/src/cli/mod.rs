@@ -4,6 +4,7 @@ mod agent;
 mod announce;
 mod apply;
 mod backend;
+mod capture;
 mod check;
 mod detach;
 mod explain;
@@ -150,6 +151,8 @@ enum Command {
     Apply(apply::Arguments),
     /// Say which backend a client would reach, and why
     Explain(explain::Arguments),
+    /// Show packets as they arrive, each with its verdict, on a balancer or an agent
+    Capture(capture::Arguments),
     /// Stop announcing the VIPs and report not ready; forwarding goes on
     Withdraw,
     /// Undo `withdraw`
@@ -223,6 +226,7 @@ impl Command {
             Self::Print(daemon) => print::run(daemon, options),
             Self::Apply(arguments) => apply::run(arguments, options).await,
             Self::Explain(arguments) => explain::run(arguments, options).await,
+            Self::Capture(arguments) => capture::run(arguments, options).await,
             Self::Withdraw => announce::withdraw(options).await,
             Self::Announce => announce::announce(options).await,
             Self::Upgrade(arguments) => upgrade::run(arguments, options).await,

@@ -16,7 +16,7 @@ pub struct Reported;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write the output: {0}")]
-pub struct Unwritten(io::Error);
+pub struct Unwritten(pub io::Error);
 
 impl Unwritten {
     pub fn kind(&self) -> io::ErrorKind {
@@ -89,6 +89,11 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> 
         }
     }
     table.trim_fmt()
+}
+
+/// "forwarded", "dropped (no_backend)".
+pub fn verdict(verdict: &str, reason: &str) -> String {
+    if verdict == reason { verdict.into() } else { format!("{verdict} ({reason})") }
 }
 
 /// "1 backend", "2 backends".

@@ -133,6 +133,10 @@ impl<T: Tier> Daemon<T> {
         &self.tier
     }
 
+    pub fn tier_mut(&mut self) -> &mut T {
+        &mut self.tier
+    }
+
     pub fn pools(&self) -> &Pools {
         &self.pools
     }

@@ -11,6 +11,7 @@ use anyhow::Result;
 use super::{Pools, Reach, Refusal};
 use crate::{
     api::proto::{Explanation, Status},
+    capture::{Order, Source},
     config::{Config, Role},
     health::Route,
 };
@@ -76,6 +77,11 @@ pub trait Tier: Reach + 'static {
         destination: &str,
         pools: &Pools,
     ) -> Result<Explanation, Refusal>;
+
+    /// Starts copying the packets that `order` asks for.
+    fn tap(&mut self, _order: &Order) -> Result<Source, Refusal> {
+        Err(Refusal::NotNow(format!("the {} uses ordinary sockets; use tcpdump", Self::ROLE)))
+    }
 
     /// Withdraws, and stops taking traffic. A tier that is merely dropped may go on forwarding.
     fn detach(self) -> Result<()>;

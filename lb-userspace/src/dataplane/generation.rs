@@ -1,10 +1,15 @@
 //! Loads the balancer's programs, with maps big enough for a plan.
 
-use std::{fs, sync::Arc};
+use std::{
+    fs,
+    os::fd::AsFd,
+    sync::{Arc, Weak},
+};
 
 use anyhow::{Context, Result, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
+    maps::{Map, MapData},
     programs::{ProgramError, Xdp},
 };
 use lb_common::{
@@ -24,6 +29,7 @@ use super::{
     packet_log,
     pinned::{self, Pinned},
     replay::Runner,
+    tap::{Filter, Tap},
     write,
 };
 use crate::{
@@ -33,11 +39,16 @@ use crate::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/balancer"));
 const WIRE_PROGRAM: &str = "lodestone";
+const TAPPED_PROGRAM: &str = "lodestone_tapped";
 const REPLAY_PROGRAM: &str = "lodestone_replay";
 
 pub struct Generation {
     pub maps: Arc<Maps>,
     pub program_id: u32,
+    /// Set while the wire is to meet the tapped program. It dies with the capture.
+    pub capture: Option<Weak<()>>,
+    /// Lets a capture see that this generation has gone.
+    pub life: Arc<()>,
     ebpf: Ebpf,
     local_agent: LocalAgent,
     is_full: bool,
@@ -147,11 +158,37 @@ impl Generation {
             packet_log::start(&mut ebpf, Arc::downgrade(&maps))?;
         }
         let program_id = xdp(&mut ebpf, WIRE_PROGRAM).info()?.id();
-        Ok(Self { maps, program_id, ebpf, local_agent: LocalAgent::default(), is_full: false })
+        Ok(Self {
+            maps,
+            program_id,
+            capture: None,
+            life: Arc::default(),
+            ebpf,
+            local_agent: LocalAgent::default(),
+            is_full: false,
+        })
     }
 
     pub fn program(&mut self) -> &mut Xdp {
-        xdp(&mut self.ebpf, WIRE_PROGRAM)
+        xdp(&mut self.ebpf, if self.capture.is_some() { TAPPED_PROGRAM } else { WIRE_PROGRAM })
+    }
+
+    /// Makes [`Self::program`] the tapped one, which is loaded when it is first needed.
+    pub fn tap(&mut self, filter: &Filter) -> Result<Tap> {
+        let program = xdp(&mut self.ebpf, TAPPED_PROGRAM);
+        if program.fd().is_err() {
+            program.load().map_err(shorten_verifier_log)?;
+        }
+        let map = |name: &str| match self.ebpf.map(name) {
+            Some(Map::Array(map) | Map::RingBuf(map) | Map::PerCpuArray(map)) => {
+                Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
+            }
+            _ => Err(anyhow!("the eBPF object lacks the map {name}")),
+        };
+        let claim = Arc::new(());
+        let tap = Tap::open(map, filter, claim.clone())?;
+        self.capture = Some(Arc::downgrade(&claim));
+        Ok(tap)
     }
 
     pub fn follow_local_agent(&mut self, settings: &Settings) {

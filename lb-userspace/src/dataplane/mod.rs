@@ -4,6 +4,7 @@
 //! repair, upgrade and growth all load a new one and swap it in; only the maps in
 //! `pinned` pass from one to the next.
 
+mod capture;
 mod counters;
 mod generation;
 mod grace;
@@ -17,6 +18,7 @@ mod pinned;
 mod punts;
 mod replay;
 mod sweep;
+pub mod tap;
 mod write;
 
 use std::{
@@ -25,6 +27,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use capture::Names;
 pub use counters::{BackendCounters, Counters, Traffic};
 pub use kernel::check_host;
 pub(crate) use kernel::mount_bpf_file_system;
@@ -33,7 +36,7 @@ pub use lb_common::{
     reason::{Reason, Verdict},
 };
 pub use punts::{Punt, Punts};
-pub use replay::{Choice, Outcome, PortClaim, Replay};
+pub use replay::{Choice, Entry, Outcome, PortClaim, Replay};
 pub use sweep::{Census, Flows, Sweep};
 
 use self::{

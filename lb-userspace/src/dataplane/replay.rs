@@ -11,11 +11,12 @@ use anyhow::{Context, Result};
 use aya::programs::{TestRun, TestRunOptions, Xdp};
 use bytemuck::Zeroable;
 use lb_common::{
+    flows::FlowEntry,
     hash,
     maps::{PortUse, Span},
     packet::{Packet, choice, order},
     reason::{Reason, Verdict},
-    wire::{Forward, GUE_PORT},
+    wire::{Forward, GUE_PORT, Try},
 };
 
 use super::{generation::Maps, numbering::Numbering};
@@ -45,6 +46,19 @@ pub struct Outcome {
     pub choice: Choice,
     /// The flow table has an entry for this flow, usable or not.
     pub is_recorded: bool,
+    pub entry: Option<Entry>,
+    /// Where the packet stands in a hand-off.
+    pub attempt: Try,
+}
+
+/// A flow's entry in the flow table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// An [`lb_common::flows::state`].
+    pub state: u8,
+    /// `None` once it has expired.
+    pub seconds_left: Option<u32>,
+    pub backend: Option<Endpoint>,
 }
 
 /// What picked a backend.
@@ -165,6 +179,12 @@ impl Replay {
                 _ => Choice::Slot,
             },
             is_recorded: packet.entry != 0,
+            entry: (packet.entry != 0).then_some(FlowEntry(packet.entry)).map(|entry| Entry {
+                state: entry.state(),
+                seconds_left: entry.seconds_left(packet.now),
+                backend: numbering.backends.key(entry.backend()).map(|&(_, endpoint)| endpoint),
+            }),
+            attempt: Try::from_port(packet.tunnel_port),
         })
     }
 

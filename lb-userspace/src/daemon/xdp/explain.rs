@@ -2,19 +2,24 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::PacketBuilder;
+use etherparse::{Ethernet2Header, IpHeaders, PacketBuilder, PacketBuilderStep};
+use lb_common::{
+    flows::state,
+    wire::{GUE_PORT, Try, protocol},
+};
 
 use crate::{
-    api::proto::Explanation,
+    api::proto::{Explanation, FlowEntry},
     config::{Endpoint, Listen, Protocol},
     daemon::{Pools, Refusal},
-    dataplane::{Choice, Outcome, Replay},
+    dataplane::{Choice, Entry, Outcome, Reason, Replay},
     plan::{Plan, Road},
     pool::{Pool, Serving},
 };
 
 /// For a client that was given without a port.
 const CLIENT_PORT: u16 = 49152;
+const HOLDERS_SHOWN: usize = 16;
 
 pub fn explain(
     client: &str,
@@ -31,13 +36,24 @@ pub fn explain(
         .map_err(|problem| Refusal::Invalid(format!("destination: {problem}")))?;
 
     // A packet of an open connection if the flow table knows one, else the first of a new one.
-    let mut outcome =
-        replay.explain(&frame(client, &destination, false)?).map_err(Refusal::Failed)?;
+    let segment = frame(client, &destination, false)?;
+    let mut outcome = replay.explain(&segment).map_err(Refusal::Failed)?;
+    let entry = outcome.entry.map(entry);
     if outcome.choice != Choice::FlowTable {
         outcome = replay.explain(&frame(client, &destination, true)?).map_err(Refusal::Failed)?;
     }
     let pool = outcome.pool.as_deref().and_then(|name| pools.get(name));
+    let mut holders = match (destination.protocol, outcome.backend) {
+        (Protocol::Tcp, Some(first)) => {
+            holders(&segment, first, replay).map_err(Refusal::Failed)?
+        }
+        _ => Vec::new(),
+    };
     Ok(Explanation {
+        entry,
+        owner: outcome.owner.map(|owner| owner.to_string()),
+        more_holders: holders.len() > HOLDERS_SHOWN,
+        holders: holders.drain(..).take(HOLDERS_SHOWN).map(|it| it.to_string()).collect(),
         client: client.to_string(),
         destination: destination.to_string(),
         verdict: outcome.reason.verdict().name().into(),
@@ -51,22 +67,66 @@ pub fn explain(
     })
 }
 
-fn frame(client: SocketAddr, destination: &Listen, opens: bool) -> Result<Vec<u8>, Refusal> {
+fn entry(entry: Entry) -> FlowEntry {
+    let state = match entry.state {
+        _ if entry.seconds_left.is_none() => "expired",
+        state::TCP_OPENING | state::UDP_OPENING => "opening",
+        state::TCP_ADOPTED => "adopted",
+        state::TCP_CLOSING => "closing",
+        _ => "open",
+    };
+    FlowEntry {
+        state: state.into(),
+        seconds_left: entry.seconds_left.unwrap_or(0),
+        backend: entry.backend.map(|backend| backend.to_string()),
+    }
+}
+
+/// Plays each backend in turn, handing `segment` back, to see where the program sends it next.
+fn holders(segment: &[u8], first: Endpoint, replay: &Replay) -> anyhow::Result<Vec<Endpoint>> {
+    let packet = &segment[Ethernet2Header::LEN..];
+    let inner = if packet[0] >> 4 == 6 { protocol::IPV6 } else { protocol::IPV4 };
+    let gue = [&[0, inner, 0, 0], packet].concat();
+    let (mut sender, mut attempt, mut holders) = (first, Try::first(0), Vec::new());
+    // A backend may be on several of the program's lists.
+    for _ in 0..4 * HOLDERS_SHOWN {
+        let mut frame = Vec::new();
+        let port = u16::from_be(attempt.handed_back().port());
+        let outer = ip(sender.ip, sender.ip).expect("one family");
+        outer.udp(port, GUE_PORT).write(&mut frame, &gue)?;
+        let outcome = replay.explain(&frame)?;
+        let goes_on = matches!(outcome.reason, Reason::HandedOn | Reason::LocalBackend);
+        let Some(next) = outcome.backend.filter(|_| goes_on && !outcome.attempt.is_last()) else {
+            break;
+        };
+        if next != first && !holders.contains(&next) {
+            holders.push(next);
+        }
+        (sender, attempt) = (next, outcome.attempt);
+    }
+    Ok(holders)
+}
+
+fn ip(from: IpAddr, to: IpAddr) -> Option<PacketBuilderStep<IpHeaders>> {
     const HOPS: u8 = 64;
+    let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]);
+    match (from, to) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => Some(ethernet.ipv4(from.octets(), to.octets(), HOPS)),
+        (IpAddr::V6(from), IpAddr::V6(to)) => Some(ethernet.ipv6(from.octets(), to.octets(), HOPS)),
+        _ => None,
+    }
+}
+
+fn frame(client: SocketAddr, destination: &Listen, opens: bool) -> Result<Vec<u8>, Refusal> {
     if destination.is_range() {
         return Err(Refusal::Invalid(format!(
             "destination: {destination} is a range; give one port"
         )));
     }
-    let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]);
-    let ip = match (client.ip(), destination.address) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), HOPS),
-        (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), HOPS),
-        (from, to) => {
-            let message = format!("{from} cannot reach {to}; give a client of the same family");
-            return Err(Refusal::Invalid(message));
-        }
-    };
+    let (from, to) = (client.ip(), destination.address);
+    let ip = ip(from, to).ok_or_else(|| {
+        Refusal::Invalid(format!("{from} cannot reach {to}; give a client of the same family"))
+    })?;
     let (from, to, mut frame) = (client.port(), destination.first_port, Vec::new());
     match destination.protocol {
         Protocol::Tcp if opens => ip.tcp(from, to, 0, u16::MAX).syn().write(&mut frame, &[]),

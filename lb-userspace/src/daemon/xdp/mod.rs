@@ -2,6 +2,7 @@
 
 mod drift;
 mod explain;
+mod inspect;
 mod meter;
 mod reports;
 mod roads;
@@ -28,6 +29,7 @@ use self::{
 use super::{Pools, Reach, Refusal, Tier, wait};
 use crate::{
     api::proto::{Explanation, ReasonCount, Status},
+    capture::{Order, Source},
     config::{Announce, Config, Forward, Node, Service},
     dataplane::{self, Dataplane},
     health::Route,
@@ -260,6 +262,9 @@ impl Tier for Xdp {
     }
 
     fn handle(&mut self, event: Event, pools: &mut Pools, now: Instant) {
+        if let Err(error) = self.dataplane.untap_if_over() {
+            warn!("the program for captures is still attached: {error:#}");
+        }
         match event {
             Event::Network(update) => self.follow_network(update, pools),
             Event::Meter(reading) => self.meter.take(reading, &mut self.dataplane, pools, now),
@@ -306,6 +311,10 @@ impl Tier for Xdp {
         pools: &Pools,
     ) -> Result<Explanation, Refusal> {
         explain::explain(client, destination, &self.dataplane.replay(), &self.plan, pools)
+    }
+
+    fn tap(&mut self, order: &Order) -> Result<Source, Refusal> {
+        inspect::tap(&mut self.dataplane, order)
     }
 
     fn detach(mut self) -> Result<()> {
