@@ -17,6 +17,8 @@ pub mod dataplane;
 
 mod fleet;
 
+pub mod doctor;
+
 pub mod health;
 
 pub mod net;

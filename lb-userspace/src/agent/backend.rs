@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use super::{
-    Settings,
+    Duties, Settings,
     filters::{Direction, Filters},
     program::{self, Programs},
     record::Record,
@@ -74,6 +74,9 @@ impl Backend {
         sysctl::set(&sysctls, &mut self.record)?;
         self.hold(&setup.vips, &host)?;
         self.remove_rest(&setup, &sysctls, &host)?;
+        let own: BTreeSet<_> = host.addresses.iter().map(|address| address.ip).collect();
+        let duties = Duties::new(config, |ip| own.contains(&ip));
+        self.record.update(|changes| changes.duties = duties)?;
         setup.tell_changes(&self.setup);
         self.setup = setup;
         Ok(())

@@ -125,7 +125,7 @@ impl Filters<'_> {
     }
 
     /// The id of the program in the agent's place.
-    fn own(&self, direction: Direction) -> io::Result<Option<u32>> {
+    pub fn own(&self, direction: Direction) -> io::Result<Option<u32>> {
         let filters = self.list(direction)?;
         let own = filters.iter().filter(|filter| {
             (filter.header.info >> 16, filter.header.handle) == (PRIORITY.into(), HANDLE.into())

@@ -16,6 +16,9 @@ use nix::{
 };
 use tokio::time::{Instant, sleep};
 
+const FILE: &str = "agent.lock";
+const WHOLE: libc::flock =
+    libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A record lock, because for those the kernel names the holder.
@@ -58,8 +61,14 @@ impl Lock {
         Ok(lock)
     }
 
+    pub fn is_held(state_dir: &Path) -> Result<bool> {
+        let path = state_dir.join(FILE);
+        let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self(file).holder()?.is_some())
+    }
+
     fn open(state_dir: &Path) -> Result<Self> {
-        let path = state_dir.join("agent.lock");
+        let path = state_dir.join(FILE);
         fs::create_dir_all(state_dir)
             .and_then(|()| File::options().append(true).create(true).mode(0o600).open(&path))
             .with_context(|| format!("cannot open {}; choose another --state-dir", path.display()))
@@ -68,19 +77,21 @@ impl Lock {
 
     /// The holder, if another process has it.
     fn try_take(&self) -> Result<Option<Pid>> {
-        let l_type = libc::F_WRLCK as _;
-        let whole = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
         loop {
-            match fcntl(&self.0, FcntlArg::F_SETLK(&whole)) {
+            match fcntl(&self.0, FcntlArg::F_SETLK(&WHOLE)) {
                 Ok(_) => return Ok(None),
                 Err(Errno::EAGAIN | Errno::EACCES) => {}
                 Err(error) => return Err(error).context("cannot lock the agent's state"),
             }
-            let mut held = whole;
-            fcntl(&self.0, FcntlArg::F_GETLK(&mut held))?;
-            if held.l_type == l_type {
-                return Ok(Some(Pid::from_raw(held.l_pid)));
+            if let Some(holder) = self.holder()? {
+                return Ok(Some(holder));
             }
         }
+    }
+
+    fn holder(&self) -> Result<Option<Pid>> {
+        let mut held = WHOLE;
+        fcntl(&self.0, FcntlArg::F_GETLK(&mut held))?;
+        Ok((held.l_type == WHOLE.l_type).then(|| Pid::from_raw(held.l_pid)))
     }
 }

@@ -5,7 +5,9 @@
 
 mod backend;
 pub mod control;
+mod duties;
 mod filters;
+pub mod inspect;
 mod lock;
 mod program;
 mod record;
@@ -38,6 +40,7 @@ use crate::{
     dataplane,
     net::LinkChanges,
 };
+pub use duties::Duties;
 pub(crate) use program::pin_path;
 pub use program::tap;
 pub use stock::print;

@@ -15,6 +15,8 @@ use atomic_write_file::AtomicWriteFile;
 use lb_common::agent::LAYOUT_VERSION;
 use serde::{Deserialize, Serialize};
 
+use super::Duties;
+
 const VERSION: u32 = 1;
 
 pub struct Record {
@@ -34,6 +36,9 @@ pub struct Changes {
     pub qdiscs: BTreeSet<u32>,
     /// By path under /proc/sys.
     pub sysctls: BTreeMap<String, Sysctl>,
+    /// What they are all for.
+    #[serde(default)]
+    pub duties: Duties,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -35,6 +35,12 @@ impl Refusals {
         Ok(Self { map, throttle: Throttle::new(Instant::now()) })
     }
 
+    /// Describes the notes that have not been logged yet, and leaves them.
+    pub fn peek(&self) -> impl Iterator<Item = String> {
+        let notes = self.map.iter().take(MAX_REFUSALS as usize).flatten();
+        notes.map(|(key, value)| describe(&bytemuck::cast(key), &bytemuck::cast(value)))
+    }
+
     pub fn log(&mut self) {
         let notes: Vec<_> = self.map.iter().take(MAX_REFUSALS as usize).flatten().collect();
         for (key, value) in notes {

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Addresses that nobody uses, so that only a default route leads to them.
-const FAR_AWAY: [IpAddr; 2] = [
+pub const FAR_AWAY: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(192, 0, 0, 8)),
     IpAddr::V6(Ipv6Addr::new(0x2000, 0, 0, 0, 0, 0, 0, 0)),
 ];

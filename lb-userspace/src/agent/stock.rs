@@ -157,7 +157,7 @@ fn mentions_ipv6(config: &Config) -> bool {
     rules::vips(config).into_iter().chain(backends).chain(balancers).any(|ip| ip.is_ipv6())
 }
 
-fn add_address(vip: IpAddr, device: &str) -> String {
+pub fn add_address(vip: IpAddr, device: &str) -> String {
     match vip {
         IpAddr::V4(_) => format!("ip address replace {vip}/32 dev {device} scope host"),
         IpAddr::V6(_) => {

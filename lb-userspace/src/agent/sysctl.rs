@@ -24,7 +24,7 @@ pub fn wanted(setup: &Setup, record: &Record) -> Result<Wanted> {
     if !setup.vips.iter().any(IpAddr::is_ipv4) {
         return Ok(wanted);
     }
-    if !matches!(hosts_own(ARP_IGNORE, record)?, 1 | 2 | 8) {
+    if !ignores_arp(hosts_own(ARP_IGNORE, record)?) {
         wanted.insert(ARP_IGNORE.into(), (1, "so that ARP requests for a VIP go unanswered"));
     }
     if hosts_own(ARP_ANNOUNCE, record)? != 2 {
@@ -41,6 +41,11 @@ pub fn wanted(setup: &Setup, record: &Record) -> Result<Wanted> {
         }
     }
     Ok(wanted)
+}
+
+/// Whether this `arp_ignore` keeps a host from answering for the addresses on `lo`.
+pub fn ignores_arp(value: i32) -> bool {
+    matches!(value, 1 | 2 | 8)
 }
 
 pub fn set(wanted: &Wanted, record: &mut Record) -> Result<()> {
@@ -73,7 +78,7 @@ fn hosts_own(path: &str, record: &Record) -> Result<i32> {
     Ok(change.map_or(value, |change| change.former))
 }
 
-fn read(path: &str) -> io::Result<i32> {
+pub fn read(path: &str) -> io::Result<i32> {
     fs::read_to_string(format!("/proc/sys/{path}"))?.trim().parse().map_err(io::Error::other)
 }
 

@@ -129,6 +129,12 @@ impl<T: Tier> Balancer for Service<T> {
         self.ask(move |daemon| daemon.tier().explain(&client, &destination, daemon.pools())).await
     }
 
+    async fn examine(&self, request: Request<ExamineRequest>) -> Reply<Examination> {
+        let pool = request.into_inner().pool;
+        let work = self.daemon.ask(move |daemon| daemon.examine(optional(&pool))).await?;
+        Ok(Response::new(Examination { findings: work.await.0 }))
+    }
+
     type CaptureStream = Updates<CaptureEvent>;
 
     async fn capture(

@@ -7,6 +7,7 @@ mod backend;
 mod capture;
 mod check;
 mod detach;
+mod doctor;
 mod explain;
 mod fleet_status;
 mod generate;
@@ -151,6 +152,8 @@ enum Command {
     Apply(apply::Arguments),
     /// Say which backend a client would reach, and why
     Explain(explain::Arguments),
+    /// Look for faults on this balancer or backend, and say how to mend each; changes nothing
+    Doctor(doctor::Arguments),
     /// Show packets as they arrive, each with its verdict, on a balancer or an agent
     Capture(capture::Arguments),
     /// Stop announcing the VIPs and report not ready; forwarding goes on
@@ -167,7 +170,9 @@ enum Command {
 impl GivenOptions {
     fn settle(self, command: &Command) -> Options {
         let tier = match command {
-            Command::Run(_) | Command::Agent(_) | Command::Check(_) => Role::Balancer,
+            Command::Run(_) | Command::Agent(_) | Command::Doctor(_) | Command::Check(_) => {
+                Role::Balancer
+            }
             Command::Print(_) => Role::Balancer,
             #[cfg(feature = "proxy")]
             Command::Proxy(_) => Role::Proxy,
@@ -226,6 +231,7 @@ impl Command {
             Self::Print(daemon) => print::run(daemon, options),
             Self::Apply(arguments) => apply::run(arguments, options).await,
             Self::Explain(arguments) => explain::run(arguments, options).await,
+            Self::Doctor(arguments) => doctor::run(arguments, options).await,
             Self::Capture(arguments) => capture::run(arguments, options).await,
             Self::Withdraw => announce::withdraw(options).await,
             Self::Announce => announce::announce(options).await,

@@ -2,10 +2,13 @@
 
 use std::time::{Instant, UNIX_EPOCH};
 
+use futures_util::future::BoxFuture;
+
 use super::{Daemon, Refusal, Selection, Tier};
 use crate::{
     api::proto::{Readiness, ServiceStatus, Status},
     config::{Keyword, Service},
+    doctor::Findings,
 };
 
 /// How far a drain or a removal has come.
@@ -62,6 +65,15 @@ impl<T: Tier> Daemon<T> {
     pub fn serves_any(&self) -> bool {
         let mut services = self.desired.config().services.values();
         self.obstacle().is_none() && services.any(|service| self.pools.obstacle(service).is_none())
+    }
+
+    /// Of every pool's backends, or of one's.
+    pub fn examine(&self, only: Option<&str>) -> Result<BoxFuture<'static, Findings>, Refusal> {
+        if let Some(name) = only.filter(|name| self.pools.get(name).is_none()) {
+            let message = format!("there is no pool {name:?}; `lodestone status` lists them");
+            return Err(Refusal::NotFound(message));
+        }
+        self.tier.examine(self.desired.config(), &self.pools, only)
     }
 
     pub fn idleness(&self, selection: &Selection) -> Result<Idleness, Refusal> {

@@ -7,12 +7,14 @@ use std::{
 };
 
 use anyhow::Result;
+use futures_util::future::BoxFuture;
 
 use super::{Pools, Reach, Refusal};
 use crate::{
     api::proto::{Explanation, Status},
     capture::{Order, Source},
     config::{Config, Role},
+    doctor::Findings,
     health::Route,
 };
 
@@ -77,6 +79,16 @@ pub trait Tier: Reach + 'static {
         destination: &str,
         pools: &Pools,
     ) -> Result<Explanation, Refusal>;
+
+    /// Gives the work of looking for faults, to be done off the daemon's task.
+    fn examine(
+        &self,
+        _config: &Config,
+        _pools: &Pools,
+        _only: Option<&str>,
+    ) -> Result<BoxFuture<'static, Findings>, Refusal> {
+        Err(Refusal::NotNow(format!("the {} has no tunnels to examine", Self::ROLE)))
+    }
 
     /// Starts copying the packets that `order` asks for.
     fn tap(&mut self, _order: &Order) -> Result<Source, Refusal> {

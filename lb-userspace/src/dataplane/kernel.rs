@@ -15,6 +15,16 @@ const STANDARD_MOUNT: &str = "/sys/fs/bpf";
 /// Refuses a process that could not load and attach eBPF programs, and says why.
 pub fn check_host() -> Result<()> {
     check_version(KernelVersion::current().context("cannot read the kernel's version")?)?;
+    let missing = missing_capabilities()?;
+    ensure!(
+        missing.is_empty(),
+        "no privilege to load eBPF programs: this process lacks {}. Run it as root, with sudo",
+        missing.join(", ")
+    );
+    Ok(())
+}
+
+pub(crate) fn missing_capabilities() -> Result<Vec<String>> {
     let held = caps::read(None, CapSet::Effective)?;
     let covers_bpf = held.contains(&Capability::CAP_SYS_ADMIN);
     let missing: Vec<String> =
@@ -24,12 +34,7 @@ pub fn check_host() -> Result<()> {
             .filter(|needed| !covers_bpf || *needed == Capability::CAP_NET_ADMIN)
             .map(|needed| needed.to_string())
             .collect();
-    ensure!(
-        missing.is_empty(),
-        "no privilege to load eBPF programs: this process lacks {}. Run it as root, with sudo",
-        missing.join(", ")
-    );
-    Ok(())
+    Ok(missing)
 }
 
 /// Makes sure that `pin_dir` lies on a BPF file system.
@@ -58,7 +63,7 @@ pub(crate) fn mount_bpf_file_system(pin_dir: &Path) -> Result<()> {
     })
 }
 
-fn check_version(running: KernelVersion) -> Result<()> {
+pub(crate) fn check_version(running: KernelVersion) -> Result<()> {
     ensure!(
         running >= KernelVersion::new(6, 1, 0),
         "this kernel is {running}, and Lodestone needs Linux 6.1 or later. Upgrade the kernel"

@@ -30,7 +30,7 @@ use anyhow::{Context, Result};
 pub use capture::Names;
 pub use counters::{BackendCounters, Counters, Traffic};
 pub use kernel::check_host;
-pub(crate) use kernel::mount_bpf_file_system;
+pub(crate) use kernel::{check_version, missing_capabilities, mount_bpf_file_system};
 pub use lb_common::{
     packet::PuntKind,
     reason::{Reason, Verdict},

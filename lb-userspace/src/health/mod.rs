@@ -11,6 +11,7 @@ mod recipe;
 mod route;
 mod text;
 
+pub(crate) use check::{History, Prober};
 pub use discovery::Discovery;
 pub use monitor::{Monitor, Report};
 pub use recipe::{Probe, Probes, Recipe};

@@ -28,17 +28,20 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
         let (interface, _) = mirror.interface(name).context("node.interfaces")?;
         offloads::check(&mirror, &interface, config.node.xdp_mode)?;
     }
+    check_ports(config, &mirror)
+}
 
-    let view = View::new(&mirror, &config.node.interfaces, &config.services);
+pub(super) fn check_ports(config: &Config, mirror: &Mirror) -> anyhow::Result<()> {
+    let view = View::new(mirror, &config.node.interfaces, &config.services);
     let sockets = host_sockets::read().context("cannot list the host's sockets")?;
     let ephemeral = Ephemeral::read().context("cannot read the host's ephemeral ports")?;
     for (name, service) in &config.services {
-        let host_is_backend = host_is_backend(config, service, &mirror);
+        let host_is_backend = host_is_backend(config, service, mirror);
         for listen in &service.listen {
             if !mirror.places_of(listen.address).any(|place| place.holder.is_none()) {
                 continue;
             }
-            let is_main_address = is_main_address(listen.address, &mirror, &view);
+            let is_main_address = is_main_address(listen.address, mirror, &view);
             let ports = service.served_ports(listen);
             let claim = Claim { listen, ports, is_main_address, host_is_backend };
             claim

@@ -18,6 +18,7 @@ pub(crate) mod packet;
 mod ports;
 mod roads;
 mod route;
+mod survey;
 
 pub use address::{Address, Holder};
 pub use check::check;
@@ -29,3 +30,4 @@ pub use network::{Handle, Network, Update};
 pub use offloads::explain_xdp_refusal;
 pub use roads::NoRoad;
 pub(crate) use route::OwnRoute;
+pub use survey::{Listener, Survey};

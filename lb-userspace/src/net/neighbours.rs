@@ -208,6 +208,15 @@ impl Entry {
 }
 
 impl Netlink {
+    /// What the kernel's table says now. It asks no neighbour.
+    pub(super) fn resolution(&self, key: Key) -> Resolution {
+        match self.neighbour(key) {
+            Some(Entry { mac: Some(mac), .. }) => Resolution::Known(mac),
+            Some(Entry { state: NeighbourState::Failed, .. }) => Resolution::Silent,
+            _ => Resolution::Pending,
+        }
+    }
+
     fn neighbour(&self, key: Key) -> Option<Entry> {
         match self.get(RouteNetlinkMessage::GetNeighbour(message_for(key))) {
             Ok(RouteNetlinkMessage::NewNeighbour(message)) => Entry::from_message(&message),

@@ -110,11 +110,11 @@ impl Offload {
 }
 
 /// A bond's members, or else the device itself.
-fn hardware_of<'a>(mirror: &'a Mirror, device: &'a Link) -> Vec<&'a Link> {
+pub(super) fn hardware_of<'a>(mirror: &'a Mirror, device: &'a Link) -> Vec<&'a Link> {
     if device.kind == LinkKind::Bond { mirror.members_of(device).collect() } else { vec![device] }
 }
 
-fn obstacles(link: &Link, code: i32) -> Vec<String> {
+pub(super) fn obstacles(link: &Link, code: i32) -> Vec<String> {
     let name = &link.name;
     let mut found = Vec::new();
     if link.mtu > SINGLE_PAGE_MTU || code == libc::ERANGE {

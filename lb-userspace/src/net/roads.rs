@@ -143,7 +143,8 @@ impl Roads {
         let mut changes = BTreeMap::new();
         for ip in touched {
             let Some(backend) = self.backends.get_mut(&ip) else { continue };
-            let mut road = road(ip, &backend.route, &self.neighbours, mirror, view);
+            let resolution = |key| self.neighbours.resolution(key);
+            let mut road = road(ip, &backend.route, resolution, mirror, view);
             if let (Ok(Road::Via(hop)), Some((mtu, _))) = (&mut road, self.learnt_mtus.get(&ip)) {
                 hop.mtu = hop.mtu.min(*mtu);
             }
@@ -159,10 +160,10 @@ impl Roads {
     }
 }
 
-fn road(
+pub(super) fn road(
     backend: IpAddr,
     route: &Route,
-    neighbours: &Neighbours,
+    resolution: impl Fn(Key) -> Resolution,
     mirror: &Mirror,
     view: &View,
 ) -> Result<Road, NoRoad> {
@@ -183,7 +184,7 @@ fn road(
             .source(backend, hop.link, kernels_source)
             .ok_or_else(|| NoRoad::NoSource(name()))?;
         let key = neighbour(backend, hop);
-        let destination_mac = match neighbours.resolution(key) {
+        let destination_mac = match resolution(key) {
             Resolution::Known(mac) => mac,
             Resolution::Pending => return Err(NoRoad::Resolving(key.ip)),
             Resolution::Silent => return Err(NoRoad::Silent(key.ip, name())),

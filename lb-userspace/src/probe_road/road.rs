@@ -3,7 +3,10 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicU32, Ordering},
+    },
     time::Instant,
 };
 
@@ -14,7 +17,7 @@ use socket2::Socket;
 use super::{
     device::Device,
     table::{LINGER, Probe, Table},
-    translate::{Ends, Way, ends_of, translate},
+    translate::{Ends, Way, ends_of, pad, translate},
 };
 use crate::{
     dataplane::Replay,
@@ -34,6 +37,8 @@ const MAX_PACKET: usize = 2048;
 pub struct ProbeRoad {
     shared: Arc<Shared>,
     _carrier: Arc<Task>,
+    /// Set if probes are padded. It holds the length of the last.
+    padding: Option<Arc<AtomicU32>>,
 }
 
 struct Shared {
@@ -57,7 +62,17 @@ impl ProbeRoad {
             PacketSocket::sender().context("cannot open a packet socket; it needs CAP_NET_RAW")?;
         let device = Device::create()?;
         let shared = Arc::new(Shared { device, wire, replay, network, table: Mutex::default() });
-        Ok(Self { _carrier: Arc::new(Task::spawn(shared.clone().carry())), shared })
+        Ok(Self { _carrier: Arc::new(Task::spawn(shared.clone().carry())), shared, padding: None })
+    }
+
+    /// The same road, on which each SYN and ping is padded to the most that fits.
+    pub fn padding(&self) -> Self {
+        Self { padding: Some(Arc::default()), ..self.clone() }
+    }
+
+    /// The length of the last IP packet that was padded.
+    pub fn padded_to(&self) -> u32 {
+        self.padding.as_ref().map_or(0, |length| length.load(Ordering::Relaxed))
     }
 
     /// Hands a punted frame to its probe's socket. Returns false if no probe awaits it.
@@ -97,7 +112,10 @@ impl ProbeRoad {
             .ok_or_else(|| io::Error::other("too many checks are under way"))?;
         let inside = Ends { remote: device.stand_in(vip.is_ipv6(), wire_port), local_port };
         let _claim = replay.claim_port(wire_port, vip);
-        table.insert(wire_port, Probe { tunnel: tunnel.clone(), inside, _claim });
+        table.insert(
+            wire_port,
+            Probe { tunnel: tunnel.clone(), inside, padding: self.padding.clone(), _claim },
+        );
         let guard = Box::new(Guard { shared: self.shared.clone(), wire_port });
         Ok(Passage { dial: inside.remote, guard })
     }
@@ -142,8 +160,8 @@ impl Shared {
         // The kernel also sends its router solicitations and such.
         let Some(inside) = ends_of(packet, Way::Out) else { return Ok(()) };
         let wire_port = number_of(inside.remote);
-        let tunnel = match self.table().get(wire_port) {
-            Some(probe) if probe.inside == inside => probe.tunnel.clone(),
+        let (tunnel, padding) = match self.table().get(wire_port) {
+            Some(probe) if probe.inside == inside => (probe.tunnel.clone(), probe.padding.clone()),
             _ => return Ok(()),
         };
         translate(packet, Way::Out, Ends { remote: tunnel.vip, local_port: wire_port })
@@ -151,7 +169,17 @@ impl Shared {
         let ether_type = if tunnel.vip.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
         ethernet.copy_from_slice(&Ethernet2Header { ether_type, ..<_>::default() }.to_bytes());
 
-        let outcome = self.replay.send_to(frame, &tunnel.pool, tunnel.backend, tunnel.forward)?;
+        let wrap = |frame| self.replay.send_to(frame, &tunnel.pool, tunnel.backend, tunnel.forward);
+        let (mut outcome, (ethernet, packet)) =
+            (wrap(frame)?, frame.split_at(Ethernet2Header::LEN));
+        let padded = padding.and_then(|length| {
+            let padded = pad(packet, outcome.mtu.try_into().unwrap_or(u16::MAX))?;
+            length.store(padded.len() as u32, Ordering::Relaxed);
+            Some([ethernet, &padded].concat())
+        });
+        if let Some(padded) = &padded {
+            outcome = wrap(padded)?;
+        }
         let Some(device) = outcome.device else { bail!("{}", outcome.reason.meaning()) };
         Ok(self.wire.send(device, &outcome.frame)?)
     }

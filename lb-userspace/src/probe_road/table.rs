@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    sync::{Arc, atomic::AtomicU32},
     time::{Duration, Instant},
 };
 
@@ -15,6 +16,7 @@ pub struct Probe {
     pub tunnel: Tunnel,
     /// As its socket sees it.
     pub inside: Ends,
+    pub padding: Option<Arc<AtomicU32>>,
     pub _claim: PortClaim,
 }
 

@@ -50,6 +50,25 @@ pub fn translate(packet: &mut [u8], way: Way, ends: Ends) -> Option<()> {
     set_transport_checksum(packet)
 }
 
+/// Fills a SYN or a ping with zeros up to `length`. A server answers the SYN, and drops its data.
+pub fn pad(packet: &[u8], length: u16) -> Option<Vec<u8>> {
+    const TCP_FLAGS: usize = 13;
+    const SYN: u8 = 2;
+    let layout = Layout::of(packet).filter(|_| packet.len() <= length.into())?;
+    let is_syn = layout.protocol == TCP && packet.get(layout.transport + TCP_FLAGS)? & SYN != 0;
+    if !is_syn && !matches!(layout.protocol, ICMP | ICMPV6) {
+        return None;
+    }
+    let mut padded = packet.to_vec();
+    padded.resize(length.into(), 0);
+    match layout.source {
+        IpAddr::V4(_) => write_u16(&mut padded, 2, length),
+        IpAddr::V6(_) => write_u16(&mut padded, 4, length - 40),
+    }?;
+    set_remote(&mut padded, Way::Out, layout.destination)?;
+    set_transport_checksum(&mut padded).map(|()| padded)
+}
+
 fn set_ends(packet: &mut [u8], way: Way, ends: Ends) -> Option<()> {
     let offset = port_offset(packet, &Layout::of(packet)?, way)?;
     write_u16(packet, offset, ends.local_port)?;

@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
@@ -32,6 +32,7 @@ use crate::{
     capture::{Order, Source},
     config::{Announce, Config, Forward, Node, Service},
     dataplane::{self, Dataplane},
+    doctor::Findings,
     health::Route,
     net::{self, Network, Update},
     plan::{Plan, Road},
@@ -311,6 +312,15 @@ impl Tier for Xdp {
         pools: &Pools,
     ) -> Result<Explanation, Refusal> {
         explain::explain(client, destination, &self.dataplane.replay(), &self.plan, pools)
+    }
+
+    fn examine(
+        &self,
+        config: &Config,
+        pools: &Pools,
+        only: Option<&str>,
+    ) -> Result<BoxFuture<'static, Findings>, Refusal> {
+        Ok(inspect::examine(self, config.clone(), pools, only).boxed())
     }
 
     fn tap(&mut self, order: &Order) -> Result<Source, Refusal> {

@@ -39,6 +39,11 @@ impl Roads {
         matches!(self.known(backend), None | Some(Err(NoRoad::Resolving(_))))
     }
 
+    /// Whether a service leads to the pool.
+    pub fn is_used(&self, pool: &str) -> bool {
+        self.users.contains_key(pool)
+    }
+
     pub fn configure(&mut self, config: &Config) {
         self.users.clear();
         for service in config.services.values().cloned().map(Arc::new) {
@@ -105,7 +110,7 @@ impl Roads {
         }
     }
 
-    fn known(&self, backend: IpAddr) -> Option<&Result<Road, NoRoad>> {
+    pub fn known(&self, backend: IpAddr) -> Option<&Result<Road, NoRoad>> {
         self.destinations.get(&backend)?.road.as_ref()
     }
 

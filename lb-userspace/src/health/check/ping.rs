@@ -46,8 +46,9 @@ pub async fn check(attempt: &Attempt<'_>) -> Result<Pass, Failure> {
     let mut packet = [0; 128];
     loop {
         let length = socket.recv(&mut packet).await?;
-        // Read from the end, because only some sockets put an IP header first.
-        let headers = packet[..length].strip_suffix(&token);
+        // Go by the token, because only some sockets put an IP header first.
+        let start = packet[..length].windows(token.len()).position(|bytes| bytes == token);
+        let headers = start.map(|start| &packet[..start]);
         let header = headers.and_then(<[u8]>::last_chunk::<ECHO_HEADER>);
         if header.is_some_and(|header| header[0] == reply_type) {
             return Ok(attempt.pass());
