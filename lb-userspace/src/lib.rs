@@ -15,6 +15,9 @@ pub mod daemon;
 
 pub mod dataplane;
 
+#[cfg(feature = "dns")]
+pub mod dns;
+
 mod fleet;
 
 pub mod doctor;

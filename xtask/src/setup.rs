@@ -24,6 +24,7 @@ const DEMO_TOOLS: &[Tool] = &[
 const TEST_TOOLS: &[Tool] = &[
     ("bpftool", "bpftool"),
     ("busybox", "busybox-static"),
+    ("dig", "dnsutils"),
     ("etcd", "etcd-server"),
     ("etcdctl", "etcd-client"),
     ("jsonschema", "python3-jsonschema"),

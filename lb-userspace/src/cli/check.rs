@@ -33,12 +33,15 @@ pub fn run(Arguments { file }: &Arguments, options: &Options) -> Result<()> {
     let (services, pools) = (config.services.len() as u64, config.pools.len() as u64);
     let backends = config.pools.values().map(|pool| pool.backends.len() as u64).sum::<u64>();
     let sites = config.sites.len() as u64;
+    let names = config.dns.values().map(|server| server.names.len() as u64).sum::<u64>();
     let report = json!({
-        "valid": true, "services": services, "sites": sites, "pools": pools, "backends": backends,
+        "valid": true, "services": services, "sites": sites, "dns_names": names,
+        "pools": pools, "backends": backends,
     });
     output::report(options, &report, |_| {
         let mut counts = vec![count(services, "service")];
         counts.extend((sites > 0).then(|| count(sites, "site")));
+        counts.extend((names > 0).then(|| count(names, "DNS name")));
         counts.extend([count(pools, "pool"), count(backends, "backend")]);
         format!("{} is valid: {}", file.display(), counts.join(", "))
     })

@@ -7,6 +7,7 @@ mod backend;
 mod capture;
 mod check;
 mod detach;
+mod dns_status;
 mod doctor;
 mod explain;
 mod fleet_status;
@@ -98,7 +99,7 @@ struct GivenOptions {
     /// Report as JSON
     #[arg(long, global = true)]
     json: bool,
-    /// balancer or proxy: whose socket and state to use [default: the first that has run here]
+    /// balancer, proxy or dns: whose socket and state to use [default: the first that has run here]
     #[arg(long, global = true, value_name = "TIER", env = "LODESTONE_TIER")]
     #[arg(value_parser = Role::from_name)]
     tier: Option<Role>,
@@ -134,6 +135,9 @@ enum Command {
     /// Run the HTTP tier in the foreground; needs no privilege
     #[cfg(feature = "proxy")]
     Proxy(socket_tier::Arguments),
+    /// Run the DNS tier in the foreground; needs no privilege but that of its port
+    #[cfg(feature = "dns")]
+    Dns(socket_tier::Arguments),
     /// Stop forwarding, and undo all that `run` or `agent` set up
     Detach,
     /// Show services, backends, health, shares and rates
@@ -176,6 +180,8 @@ impl GivenOptions {
             Command::Print(_) => Role::Balancer,
             #[cfg(feature = "proxy")]
             Command::Proxy(_) => Role::Proxy,
+            #[cfg(feature = "dns")]
+            Command::Dns(_) => Role::Dns,
             // It undoes what outlives a daemon, so it cannot go by which one runs.
             Command::Detach => self.tier.unwrap_or_default(),
             _ if self.socket.is_some() => self.tier.unwrap_or_default(),
@@ -200,6 +206,8 @@ impl Command {
             Self::Run(_) | Self::Agent(_) | Self::Check(_) | Self::Generate(_) => true,
             #[cfg(feature = "proxy")]
             Self::Proxy(_) => true,
+            #[cfg(feature = "dns")]
+            Self::Dns(_) => true,
             _ => false,
         }
     }
@@ -211,6 +219,8 @@ impl Command {
             Self::Agent(arguments) => Some((privilege::AGENT, arguments.config.as_deref())),
             #[cfg(feature = "proxy")]
             Self::Proxy(arguments) => Some((privilege::TIER, Some(&arguments.config))),
+            #[cfg(feature = "dns")]
+            Self::Dns(arguments) => Some((privilege::TIER, Some(&arguments.config))),
             _ => None,
         }
     }
@@ -223,6 +233,8 @@ impl Command {
             Self::Proxy(arguments) => {
                 socket_tier::run::<crate::proxy::Proxy>(arguments, options).await
             }
+            #[cfg(feature = "dns")]
+            Self::Dns(arguments) => socket_tier::run::<crate::dns::Dns>(arguments, options).await,
             Self::Detach => detach::run(options).await,
             Self::Status(arguments) => status::run(arguments, options).await,
             Self::Ready(arguments) => ready::run(arguments, options).await,

@@ -9,15 +9,15 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{
-    Options,
+    Options, dns_status,
     output::{self, count, table},
     proxy_status,
     remote::{self, NoDaemon},
 };
-use crate::agent;
 use crate::api::proto::{
     BackendStatus, GetStatusRequest, PoolStatus, ReasonCount, ServiceStatus, Status, Traffic,
 };
+use crate::{agent, config::Role};
 
 /// A service with more listens shows these and a count; `--json` has them all.
 const LISTENS_SHOWN: usize = 4;
@@ -69,8 +69,10 @@ fn describe(status: &Status) -> String {
     }
     let sites = status.proxy.iter().flat_map(|proxy| &proxy.sites);
     sections.extend(sites.map(proxy_status::describe_site));
-    sections.extend(status.pools.iter().map(|pool| describe_pool(pool, status.proxy.is_some())));
-    if status.proxy.is_none() {
+    let servers = status.dns.iter().flat_map(|dns| &dns.servers);
+    sections.extend(servers.map(dns_status::describe_server));
+    sections.extend(status.pools.iter().map(|pool| describe_pool(pool, tier(status))));
+    if tier(status) == Role::Balancer {
         sections.push(describe_packets(&status.packets));
     }
     let drops = status.slow_path_drops.iter().filter(|(_, packets)| **packets > 0);
@@ -81,15 +83,24 @@ fn describe(status: &Status) -> String {
     sections.join("\n\n")
 }
 
+fn tier(status: &Status) -> Role {
+    match (&status.proxy, &status.dns) {
+        (Some(_), _) => Role::Proxy,
+        (_, Some(_)) => Role::Dns,
+        _ => Role::Balancer,
+    }
+}
+
 fn heading(status: &Status) -> String {
     let started = UNIX_EPOCH + Duration::from_millis(status.started_unix_ms);
     let uptime = SystemTime::now().duration_since(started).unwrap_or_default().as_secs();
-    let (kind, load) = match &status.proxy {
-        Some(proxy) => (
+    let (kind, load) = match (&status.proxy, &status.dns) {
+        (Some(proxy), _) => (
             format!("proxy with {}", count(proxy.workers.into(), "worker")),
             count(proxy.connections, "connection"),
         ),
-        None => (
+        (_, Some(dns)) => ("DNS tier".into(), count(dns_status::queries(dns), "response")),
+        _ => (
             format!("on {} ({} XDP)", status.interfaces.join(", "), status.xdp_mode),
             count(status.flows, "flow"),
         ),
@@ -97,7 +108,11 @@ fn heading(status: &Status) -> String {
     let uptime = humantime::format_duration(Duration::from_secs(uptime));
     let mut lines = vec![format!("lodestone {} {kind}, up {uptime}, {load}", status.version)];
     if status.withdrawn {
-        let effect = status.proxy.as_ref().map_or("no VIP is announced", |_| "`health_path` fails");
+        let effect = match tier(status) {
+            Role::Balancer => "no VIP is announced",
+            Role::Proxy => "`health_path` fails",
+            Role::Dns => "`ready` fails",
+        };
         lines.push(format!("withdrawn: {effect} until `lodestone announce`"));
     }
     lines.extend(status.fleet.iter().flat_map(super::fleet_status::describe));
@@ -120,7 +135,7 @@ fn service_row(service: &ServiceStatus) -> Vec<String> {
     vec![name, listen.join("\n"), describe_split(&service.pools), forward, packets, bits, state]
 }
 
-fn describe_pool(pool: &PoolStatus, is_proxy: bool) -> String {
+fn describe_pool(pool: &PoolStatus, tier: Role) -> String {
     let members = pool.backends.iter().filter(|backend| !backend.removed);
     let up = members.clone().filter(|backend| backend.state == "up").count();
     let mut lines = vec![match pool.removed {
@@ -135,13 +150,14 @@ fn describe_pool(pool: &PoolStatus, is_proxy: bool) -> String {
     lines.extend(pool.warnings.iter().map(|warning| format!("warning: {warning}")));
     lines.extend(pool.requests.iter().flat_map(proxy_status::pool_notes));
     if !pool.backends.is_empty() {
-        let traffic = match is_proxy {
-            true => [&[">ACTIVE"][..], &proxy_status::CLASSES, &[">ERRORS"]].concat(),
-            false => vec![">FLOWS", ">PACKETS/S", ">BITS/S", ">AGENT"],
+        let traffic = match tier {
+            Role::Dns => vec![">ANSWERS"],
+            Role::Proxy => [&[">ACTIVE"][..], &proxy_status::CLASSES, &[">ERRORS"]].concat(),
+            Role::Balancer => vec![">FLOWS", ">PACKETS/S", ">BITS/S", ">AGENT"],
         };
         let headings =
             [&["BACKEND", "STATE", ">WEIGHT", ">SHARE"][..], &traffic, &["NOTES"]].concat();
-        lines.push(table(&headings, pool.backends.iter().map(|it| backend_row(it, is_proxy))));
+        lines.push(table(&headings, pool.backends.iter().map(|it| backend_row(it, tier))));
     }
     if !pool.removed_by_override.is_empty() {
         lines.push(format!("  [override: removed] {}", pool.removed_by_override.join(", ")));
@@ -149,7 +165,7 @@ fn describe_pool(pool: &PoolStatus, is_proxy: bool) -> String {
     lines.join("\n")
 }
 
-fn backend_row(backend: &BackendStatus, is_proxy: bool) -> Vec<String> {
+fn backend_row(backend: &BackendStatus, tier: Role) -> Vec<String> {
     let requests = backend.requests.clone().unwrap_or_default();
     let silence = backend.agent.as_ref().filter(|agent| !agent.reason.is_empty());
     let notes = [
@@ -166,12 +182,12 @@ fn backend_row(backend: &BackendStatus, is_proxy: bool) -> Vec<String> {
         backend.state.clone(),
         backend.weight.to_string(),
         percent(backend.share),
-        backend.flows.to_string(),
+        if tier == Role::Dns { backend.answers } else { backend.flows }.to_string(),
     ];
-    if is_proxy {
+    if tier == Role::Proxy {
         row.extend(proxy_status::by_class(&requests.responses));
         row.push(requests.errors.to_string());
-    } else {
+    } else if tier == Role::Balancer {
         row.extend(rates(backend.traffic));
         row.push(backend.agent.as_ref().map_or("-".into(), |agent| match agent.state.as_str() {
             "reporting" => count(agent.connections, "connection"),

@@ -87,8 +87,8 @@ async fn daemon(options: &Options) -> Result<Upgrade> {
         status(options).await.ok().filter(|new| new.started_unix_ms != old.started_unix_ms)
     })
     .await?;
-    if let Some(proxy) = new.proxy.as_ref().filter(|proxy| !proxy.failed_upgrade.is_empty()) {
-        bail!("not upgraded, and the proxy runs on: {}", proxy.failed_upgrade);
+    if !new.failed_upgrade.is_empty() {
+        bail!("not upgraded, and the old process runs on: {}", new.failed_upgrade);
     }
     Ok(Upgrade { path, from: old.version, to: new.version })
 }

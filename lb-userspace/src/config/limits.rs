@@ -32,7 +32,7 @@ pub const FLOW_TIMEOUT: Duration = Duration::from_secs(3 * 3600);
 pub const DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub const WORKERS: usize = 256;
-/// Over all sites.
+/// Over all sites, and again over all DNS servers.
 pub const SITE_LISTENS: usize = 256;
 /// In one site, which tries them in order.
 pub const ROUTES: usize = 1024;
@@ -44,3 +44,16 @@ pub const RATE_LIMITS: usize = 8;
 pub const RETRIES: u8 = 10;
 pub const HEADER_BYTES: usize = 256 << 10;
 pub const HOOK_BODY_BYTES: usize = 16 << 20;
+
+/// Over all DNS servers; also of their zones.
+pub const DNS_NAMES: usize = 16_384;
+/// Addresses in one answer.
+pub const ANSWERS: usize = 64;
+/// In one server; also of the addresses of one.
+pub const NAME_SERVERS: usize = 13;
+/// In one server.
+pub const REGIONS: usize = 256;
+/// Over all regions of all servers.
+pub const PREFIXES: usize = 262_144;
+/// Continents, countries or subdivisions in one list.
+pub const AREAS: usize = 1024;

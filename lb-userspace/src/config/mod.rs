@@ -7,6 +7,7 @@ mod decode;
 mod defaults;
 mod desired;
 mod diff;
+pub mod dns;
 mod error;
 mod flags;
 pub mod http;

@@ -11,7 +11,10 @@ use std::{
 use ipnet::IpNet;
 pub use lb_common::wire::Forward;
 
-use super::http::{Follow, Proxy, Site, Upstream};
+use super::{
+    dns,
+    http::{Follow, Proxy, Site, Upstream},
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
@@ -21,6 +24,7 @@ pub struct Config {
     pub pools: BTreeMap<String, Pool>,
     pub proxy: Proxy,
     pub sites: BTreeMap<String, Site>,
+    pub dns: BTreeMap<String, dns::Server>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

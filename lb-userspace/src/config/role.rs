@@ -9,6 +9,7 @@ pub enum Role {
     #[default]
     Balancer,
     Proxy,
+    Dns,
 }
 
 impl Config {
@@ -26,6 +27,9 @@ impl Config {
         if role != Role::Proxy {
             self.sites.clear();
         }
+        if role != Role::Dns {
+            self.dns.clear();
+        }
         Ok(self)
     }
 
@@ -38,6 +42,11 @@ impl Config {
         Some(upstream.port.unwrap_or(if is_tls { 443 } else { 80 }))
     }
 
+    /// The port that a check falls back to, if the DNS tier uses this pool. A ping would need privilege.
+    pub fn dns_check_port(&self, pool: &str) -> Option<u16> {
+        self.dns.values().flat_map(|server| server.pools()).any(|used| used == pool).then_some(80)
+    }
+
     pub(super) fn pools_of(&self, role: Role) -> BTreeSet<String> {
         match role {
             Role::Balancer => {
@@ -46,6 +55,7 @@ impl Config {
             Role::Proxy => {
                 self.sites.values().flat_map(|site| site.pools().map(String::from)).collect()
             }
+            Role::Dns => self.dns.values().flat_map(|it| it.pools().map(String::from)).collect(),
         }
     }
 
@@ -53,12 +63,16 @@ impl Config {
         match role {
             Role::Balancer if self.node.interfaces.is_empty() => Err(Problem::new(
                 "the config names no interface for the balancer",
-                "add interfaces = [\"eth0\"] under [node], or start `lodestone proxy`",
+                "add interfaces = [\"eth0\"] under [node], or start `lodestone proxy` or `lodestone dns`",
             )
             .at(Place::of(&["node"]))),
             Role::Proxy if self.sites.is_empty() => Err(Problem::new(
                 "the config has no site for the proxy",
                 "add an [http.NAME] with `listen` and `routes`",
+            )),
+            Role::Dns if self.dns.is_empty() => Err(Problem::new(
+                "the config has no server for the DNS tier",
+                "add a [dns.NAME] with `listen` and `names`",
             )),
             _ => Ok(()),
         }
@@ -73,7 +87,8 @@ impl Role {
 
 impl Keyword for Role {
     const WHAT: &str = "tier";
-    const WORDS: &[(&str, Self)] = &[("balancer", Self::Balancer), ("proxy", Self::Proxy)];
+    const WORDS: &[(&str, Self)] =
+        &[("balancer", Self::Balancer), ("proxy", Self::Proxy), ("dns", Self::Dns)];
 }
 
 impl fmt::Display for Role {

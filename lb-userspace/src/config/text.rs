@@ -177,7 +177,7 @@ pub(super) fn parse_dns_name(text: &str) -> Result<String, Problem> {
     Ok(name.to_ascii_lowercase())
 }
 
-fn parse_ip(text: &str) -> Result<IpAddr, Problem> {
+pub(super) fn parse_ip(text: &str) -> Result<IpAddr, Problem> {
     text.parse().map(|ip: IpAddr| ip.to_canonical()).map_err(|_| {
         let fix = "write one such as 192.0.2.10 or 2001:db8::10; before a port, [2001:db8::10]:80";
         Problem::new(format!("{} is not an IP address", quote(text)), fix)

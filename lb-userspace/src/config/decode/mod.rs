@@ -3,6 +3,7 @@
 //! A new key needs an entry in its table's `KEYS`, a line in that table's function, and one in `diff`.
 
 mod check;
+mod dns;
 mod http;
 mod node;
 mod pool;
@@ -20,7 +21,7 @@ use super::{
     problem::{at_most, quote},
 };
 
-const KEYS: &[&str] = &["node", "fleet", "service", "pool", "proxy", "http"];
+const KEYS: &[&str] = &["node", "fleet", "service", "pool", "proxy", "http", "dns"];
 
 pub fn config<'a>(root: &'a DeTable<'a>) -> Result<Config> {
     if root.is_empty() {
@@ -49,12 +50,15 @@ pub fn config<'a>(root: &'a DeTable<'a>) -> Result<Config> {
     let sites = root.or("http", BTreeMap::new(), |value| {
         named(value, limits::SITE_LISTENS, "sites", |_, value| http::site(value))
     })?;
-    let is_for_balancer = !services.is_empty() || sites.is_empty();
+    let dns = root.or("dns", BTreeMap::new(), |value| {
+        named(value, limits::SITE_LISTENS, "DNS servers", |_, value| dns::server(value))
+    })?;
+    let is_for_balancer = !services.is_empty() || sites.is_empty() && dns.is_empty();
     let node = root.optional("node", |value| node::node(value, is_for_balancer))?;
     let node = node.or((!is_for_balancer).then(Node::default)).ok_or_else(|| {
         Problem::new("[node] is missing", "add it, and under it interfaces = [\"eth0\"]")
     })?;
-    Ok(Config { node, fleet, services, pools, proxy, sites })
+    Ok(Config { node, fleet, services, pools, proxy, sites, dns })
 }
 
 /// Reads a table whose keys are names that the user chose.

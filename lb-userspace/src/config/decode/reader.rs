@@ -31,7 +31,9 @@ impl<'a> Table<'a> {
     /// Refuses any key but these.
     pub fn only(self, keys: &[&str]) -> Result<Self> {
         let Some(key) = self.keys().find(|key| !keys.contains(key)) else { return Ok(self) };
-        let fix = match super::home_of(key).filter(|_| self.place.key_at(0) != Some("http")) {
+        let fix = match super::home_of(key)
+            .filter(|_| !matches!(self.place.key_at(0), Some("http" | "dns")))
+        {
             Some(home) => format!("move it under {home}"),
             None => choose(key, keys.iter().copied()),
         };

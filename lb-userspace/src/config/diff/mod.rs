@@ -1,5 +1,6 @@
 //! The difference between two configs. The order of a list is no difference.
 
+mod dns;
 mod http;
 
 use std::{
@@ -47,6 +48,7 @@ pub fn diff(old: &Config, new: &Config) -> Diff {
     diff.sections("pool", &old.pools, &new.pools, Diff::pool);
     diff.proxy(&old.proxy, &new.proxy);
     diff.sections("http", &old.sites, &new.sites, Diff::site);
+    diff.sections("dns", &old.dns, &new.dns, Diff::dns_server);
     diff
 }
 

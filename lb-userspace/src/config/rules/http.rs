@@ -45,18 +45,32 @@ fn check_listens(config: &Config) -> Result {
     at_most(listens, limits::SITE_LISTENS, "listens of sites")
         .and(at_most(routes, limits::ALL_ROUTES, "routes in all"))
         .map_err(|problem| problem.at(Place::of(&["http"])))?;
+    let listens = config.sites.iter().map(|(name, site)| (name, &site.listen));
+    check_overlaps(
+        "http",
+        "site",
+        listens,
+        "listen once, and tell requests apart by the `host` of routes",
+    )
+}
 
+/// Among the sections `[key.NAME]`, each of which is one `what`.
+pub fn check_overlaps<'a>(
+    key: &str,
+    what: &str,
+    listens: impl Iterator<Item = (&'a String, &'a Vec<SocketAddr>)>,
+    fix: &str,
+) -> Result {
     let mut taken = BTreeMap::<_, Vec<(SocketAddr, &str)>>::new();
-    for (name, site) in &config.sites {
-        for (index, &address) in site.listen.iter().enumerate() {
+    for (name, listen) in listens {
+        for (index, &address) in listen.iter().enumerate() {
             let on_port = taken.entry((address.is_ipv6(), address.port())).or_default();
             let is_any = |address: &SocketAddr| address.ip().is_unspecified();
             let clash =
                 on_port.iter().find(|(it, _)| *it == address || is_any(it) || is_any(&address));
             if let Some((other, owner)) = clash {
-                let cause = format!("{address} overlaps {other} of site `{owner}`");
-                let fix = "listen once, and tell requests apart by the `host` of routes";
-                let place = Place::of(&["http", name, "listen"]).index(index);
+                let cause = format!("{address} overlaps {other} of {what} `{owner}`");
+                let place = Place::of(&[key, name, "listen"]).index(index);
                 return Err(Problem::new(cause, fix).at(place));
             }
             on_port.push((address, name));

@@ -1,6 +1,7 @@
 //! Refuses settings that are each well formed, but cannot work together.
 
 mod backends;
+mod dns;
 mod http;
 
 use std::net::IpAddr;
@@ -26,9 +27,12 @@ pub fn check(config: &Config) -> Result {
     }
     ports::check_overlaps(&config.services)?;
     http::check(config)?;
+    dns::check(config)?;
     // The proxy times real requests, so it needs no check.
-    let (proxied, balanced) = (config.pools_of(Role::Proxy), config.pools_of(Role::Balancer));
-    let needs_check = |name: &String| balanced.contains(name) || !proxied.contains(name);
+    let [proxied, balanced, named] =
+        [Role::Proxy, Role::Balancer, Role::Dns].map(|it| config.pools_of(it));
+    let needs_check =
+        |name: &String| balanced.contains(name) || named.contains(name) || !proxied.contains(name);
     for (name, pool) in config.pools.iter().filter(|(name, _)| needs_check(name)) {
         check_scheduler(name, pool)?;
     }

@@ -1,5 +1,6 @@
 mod desired;
 mod diff;
+mod dns;
 mod documents;
 mod limits;
 mod ports;

@@ -80,6 +80,7 @@ impl Pools {
             let overrides = member.map(|position| members[position].overrides.as_slice());
             let unsent = self.monitor.problem(name, endpoint);
             BackendStatus {
+                answers: 0,
                 address: endpoint.to_string(),
                 weight: backend.member().weight,
                 state: backend.state().to_string(),

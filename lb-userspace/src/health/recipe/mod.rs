@@ -71,6 +71,7 @@ impl Recipe {
             if roads.is_empty() {
                 let step = Step::new(check, choose(&entrances, check));
                 let service_port = config.http_port(pool).or(step.service_port);
+                let service_port = service_port.or_else(|| config.dns_check_port(pool));
                 return vec![Step { road: None, service_port, ..step }];
             }
             let mut chosen: Vec<_> =
