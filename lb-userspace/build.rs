@@ -32,6 +32,7 @@ fn build_api(out_dir: &Path) -> Result<()> {
     tonic_prost_build::configure()
         .btree_map(".")
         .type_attribute(".", "#[derive(serde::Serialize)]")
+        .type_attribute(".lodestone.v1.Event", "#[derive(serde::Deserialize)] #[serde(default)]")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

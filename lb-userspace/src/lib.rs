@@ -26,6 +26,8 @@ pub mod health;
 
 pub mod net;
 
+pub mod observe;
+
 pub mod plan;
 
 pub mod pool;

@@ -13,6 +13,7 @@ use crate::shell::{command, output, printed_by};
 const FILES: &[(&str, &str)] = &[
     ("packaging/debian/.", "DEBIAN"),
     ("packaging/systemd/.", "lib/systemd/system"),
+    ("packaging/prometheus/alerts.yml", "usr/share/doc/lodestone/examples"),
     ("packaging/lodestone.toml", "usr/share/doc/lodestone/examples"),
     ("README.md", "usr/share/doc/lodestone"),
     ("CHANGELOG.md", "usr/share/doc/lodestone"),

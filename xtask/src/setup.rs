@@ -24,17 +24,20 @@ const DEMO_TOOLS: &[Tool] = &[
 const TEST_TOOLS: &[Tool] = &[
     ("bpftool", "bpftool"),
     ("busybox", "busybox-static"),
+    ("chromium", "chromium"),
     ("dig", "dnsutils"),
     ("etcd", "etcd-server"),
     ("etcdctl", "etcd-client"),
     ("jsonschema", "python3-jsonschema"),
     ("nft", "nftables"),
     ("ping", "iputils-ping"),
+    ("promtool", "prometheus"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("setpriv", "util-linux"),
     ("sysctl", "procps"),
     ("systemd-analyze", "systemd"),
     ("tcpdump", "tcpdump"),
+    ("tmux", "tmux"),
     ("tshark", "tshark"),
 ];
 
@@ -46,6 +49,7 @@ const SERVICES: &[(&str, &str)] = &[
     ("etcd", "etcd"),
     ("keepalived", "keepalived"),
     ("nginx", "nginx"),
+    ("promtool", "prometheus"),
     ("vtysh", "frr"),
 ];
 

@@ -21,6 +21,7 @@ use crate::{
     daemon::{
         Caller, Daemon, Editing, Exit, Handle, Idleness, Installed, Order, Refusal, Selection, Tier,
     },
+    observe::events,
 };
 
 const IDLE_POLL: Duration = Duration::from_millis(100);
@@ -41,12 +42,18 @@ impl<T: Tier> Balancer for Service<T> {
     }
 
     async fn get_readiness(&self, request: Request<GetReadinessRequest>) -> Reply<Readiness> {
-        let GetReadinessRequest { service, any } = request.into_inner();
-        self.ask(move |daemon| match any && daemon.serves_any() && service.is_empty() {
-            true => Ok(Readiness { ready: true, reasons: Vec::new() }),
-            false => daemon.readiness(optional(&service)),
-        })
-        .await
+        let request = request.into_inner();
+        self.ask(move |daemon| daemon.readiness_for(&request)).await
+    }
+
+    type EventsStream = Updates<Event>;
+
+    async fn events(&self, request: Request<EventsRequest>) -> Reply<Self::EventsStream> {
+        let (daemon, follow) = (self.daemon.clone(), request.get_ref().follow);
+        let events =
+            events::journal().stream(request.get_ref(), async move { daemon.stopped().await });
+        let end = stream::iter(follow.then(|| Err(Status::unavailable("the daemon is stopping"))));
+        Ok(Response::new(events.map(Ok).chain(end).boxed()))
     }
 
     async fn add_backend(&self, request: Request<AddBackendRequest>) -> Reply<Changes> {

@@ -9,6 +9,7 @@ mod check;
 mod detach;
 mod dns_status;
 mod doctor;
+mod events;
 mod explain;
 mod fleet_status;
 mod generate;
@@ -23,6 +24,7 @@ mod servers;
 #[cfg(feature = "socket-tier")]
 mod socket_tier;
 mod status;
+mod top;
 mod upgrade;
 mod wait;
 
@@ -142,6 +144,10 @@ enum Command {
     Detach,
     /// Show services, backends, health, shares and rates
     Status(status::Arguments),
+    /// Watch rates, health, drains and drops live
+    Top(top::Arguments),
+    /// Show what changed, when, why and by whom
+    Events(events::Arguments),
     /// Exit 0 if this balancer can serve, and 1 with the reasons if not
     Ready(ready::Arguments),
     /// Add, remove, drain or reweigh a backend
@@ -237,6 +243,8 @@ impl Command {
             Self::Dns(arguments) => socket_tier::run::<crate::dns::Dns>(arguments, options).await,
             Self::Detach => detach::run(options).await,
             Self::Status(arguments) => status::run(arguments, options).await,
+            Self::Top(arguments) => top::run(arguments, options).await,
+            Self::Events(arguments) => events::run(arguments, options).await,
             Self::Ready(arguments) => ready::run(arguments, options).await,
             Self::Backend(verb) => backend::run(verb, options).await,
             Self::Check(arguments) => check::run(&arguments, options),

@@ -5,9 +5,10 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
+use tracing_subscriber::prelude::*;
 
 use super::{Options, servers::OUTLET};
-use crate::api::proto::Changes;
+use crate::{api::proto::Changes, observe::events};
 
 /// A failure that the command has already described.
 #[derive(Debug, thiserror::Error)]
@@ -66,13 +67,15 @@ pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "note: {text}");
 }
 
-/// Sends the library's log to stderr.
+/// Sends the library's log to stderr, and its events to the journal.
 pub fn start_log() {
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .with_target(false)
         .log_internal_errors(false)
+        .finish()
+        .with(events::Recorder::new(events::journal()))
         .init();
 }
 

@@ -21,10 +21,7 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
         Ok(mut daemon) => remote::reply(daemon.get_readiness(request).await)?,
         Err(error) => Readiness { ready: false, reasons: vec![error.to_string()] },
     };
-    output::report(options, &readiness, |readiness| match readiness.ready {
-        true => "ready".into(),
-        false => readiness.reasons.iter().map(|reason| format!("not ready: {reason}\n")).collect(),
-    })?;
+    output::report(options, &readiness, Readiness::to_string)?;
     ensure!(readiness.ready, output::Reported);
     Ok(())
 }

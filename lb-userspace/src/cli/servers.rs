@@ -114,6 +114,11 @@ pub async fn run(
     Ok(())
 }
 
+/// Whether the running command is sent to more than one server.
+pub fn are_several() -> bool {
+    OUTLET.try_with(|_| ()).is_ok()
+}
+
 /// Fails only for what is no one server's fault.
 async fn run_one(command: Command, options: Options, server: &Server) -> Result<Value> {
     let error = match command.run(&options).await {

@@ -17,7 +17,7 @@ use super::{
 use crate::api::proto::{
     BackendStatus, GetStatusRequest, PoolStatus, ReasonCount, ServiceStatus, Status, Traffic,
 };
-use crate::{agent, config::Role};
+use crate::{agent, config::Role, observe::overview::RELOAD_REFUSED};
 
 /// A service with more listens shows these and a count; `--json` has them all.
 const LISTENS_SHOWN: usize = 4;
@@ -116,6 +116,9 @@ fn heading(status: &Status) -> String {
         lines.push(format!("withdrawn: {effect} until `lodestone announce`"));
     }
     lines.extend(status.fleet.iter().flat_map(super::fleet_status::describe));
+    if status.reload_failed {
+        lines.push(format!("warning: {RELOAD_REFUSED}"));
+    }
     lines.extend(status.warnings.iter().map(|warning| format!("warning: {warning}")));
     lines.join("\n")
 }
@@ -224,7 +227,7 @@ fn rates(traffic: Option<Traffic>) -> [String; 2] {
     [traffic.packets_per_second, traffic.bytes_per_second * 8.0].map(abbreviate)
 }
 
-fn abbreviate(number: f64) -> String {
+pub fn abbreviate(number: f64) -> String {
     let units = [(1e12, 'T'), (1e9, 'G'), (1e6, 'M'), (1e3, 'k')];
     match units.into_iter().find(|(size, _)| number >= *size) {
         Some((size, unit)) => format!("{:.1}{unit}", number / size),
@@ -232,6 +235,6 @@ fn abbreviate(number: f64) -> String {
     }
 }
 
-fn percent(fraction: f64) -> String {
+pub fn percent(fraction: f64) -> String {
     format!("{:.1}%", fraction * 100.0)
 }

@@ -17,6 +17,7 @@ impl Default for Node {
             route_table: 250,
             resolvers: Vec::new(),
             api: None,
+            metrics: Default::default(),
         }
     }
 }

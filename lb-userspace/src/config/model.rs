@@ -12,7 +12,7 @@ use ipnet::IpNet;
 pub use lb_common::wire::Forward;
 
 use super::{
-    dns,
+    Role, dns,
     http::{Follow, Proxy, Site, Upstream},
 };
 
@@ -44,6 +44,8 @@ pub struct Node {
     pub resolvers: Vec<SocketAddr>,
     /// The API over TCP.
     pub api: Option<super::Api>,
+    /// Where each tier serves its metrics and status page.
+    pub metrics: BTreeMap<Role, SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

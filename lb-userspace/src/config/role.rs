@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use super::{Config, Keyword, Place, Problem};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     #[default]
     Balancer,
@@ -59,7 +59,7 @@ impl Config {
         }
     }
 
-    fn check_has_work(&self, role: Role) -> Result<(), Problem> {
+    pub(super) fn check_has_work(&self, role: Role) -> Result<(), Problem> {
         match role {
             Role::Balancer if self.node.interfaces.is_empty() => Err(Problem::new(
                 "the config names no interface for the balancer",

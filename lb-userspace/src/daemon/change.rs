@@ -105,10 +105,14 @@ impl<T: Tier> Daemon<T> {
             let changes = self.replace(rebased)?;
             Ok(self.record(&Caller::Signal, changes))
         })();
+        self.reload_failed = outcome.is_err();
+        let (kind, by) = ("change", Caller::Signal.to_string());
         match outcome {
-            Ok(changes) if changes.is_empty() => info!("reloaded {path:?}: nothing to change"),
-            Ok(_) => info!("reloaded {path:?}"),
-            Err(error) => error!("reload refused, and nothing changed: {error:#}"),
+            Ok(changes) if changes.is_empty() => {
+                info!(kind, by, "reloaded {path:?}: nothing to change")
+            }
+            Ok(_) => info!(kind, by, "reloaded {path:?}"),
+            Err(error) => error!(kind, by, "reload refused, and nothing changed: {error:#}"),
         }
     }
 
@@ -238,10 +242,12 @@ impl<T: Tier> Daemon<T> {
 
     fn replace(&mut self, rebased: Rebased) -> Outcome {
         let lines = self.review(&rebased)?;
+        self.admit_metrics(rebased.desired.config()).map_err(not_now)?;
         let tcp = self.tcp.prepare(rebased.desired.config().node.api.as_ref()).map_err(not_now)?;
         self.save(rebased.desired.state().clone())?;
         self.forward_config(rebased.desired)?;
         self.tcp.commit(tcp);
+        self.reload_failed = false;
         Ok(lines)
     }
 

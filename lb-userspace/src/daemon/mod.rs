@@ -8,6 +8,7 @@ mod change;
 mod fleet;
 mod handle;
 mod memory;
+mod observed;
 mod pools;
 mod report;
 mod serve;
@@ -16,6 +17,8 @@ mod upgrade;
 pub mod xdp;
 
 use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
     path::PathBuf,
     time::{Duration, Instant, SystemTime},
 };
@@ -28,12 +31,14 @@ pub use pools::{Pools, Reach};
 pub use report::Idleness;
 pub use serve::{Exit, Signals, serve, serve_resumably, tell_service_manager};
 pub use tier::Tier;
+use tokio::sync::watch;
 use tracing::{info, warn};
 pub use upgrade::{CAN_START, Installed, PREFLIGHT_FLAG};
 
 use crate::{
     api,
     config::{Desired, Rebased},
+    observe::{self, events::Keeper},
     store::Store,
 };
 
@@ -57,6 +62,11 @@ pub struct Daemon<T> {
     announced_open: Option<bool>,
     /// Why the tier is behind the pools. It is tried again.
     fault: Option<String>,
+    reload_failed: bool,
+    /// The services that were ready at the last announcement.
+    ready: BTreeSet<String>,
+    keeper: Keeper,
+    metrics: watch::Sender<Option<SocketAddr>>,
     started: SystemTime,
     exit: Option<Exit>,
 }
@@ -69,6 +79,12 @@ impl<T: Tier> Daemon<T> {
         store: Store,
         mut tier: T,
     ) -> Result<Self> {
+        // Traffic that already flows needs its daemon more than it needs metrics.
+        if !tier.takes_over() {
+            observe::check_address(None, Self::metrics_address(desired.config()))?;
+        }
+        let keeper = Keeper::start(store.clone());
+        info!(kind = "daemon", "starting the {}, version {}", T::ROLE, env!("CARGO_PKG_VERSION"));
         let mut tcp = api::Tcp::default();
         tcp.commit(tcp.prepare(desired.config().node.api.as_ref())?);
         let etcd = desired.config().fleet.etcd.as_ref();
@@ -97,16 +113,19 @@ impl<T: Tier> Daemon<T> {
         tier.apply(&pools)?;
         tier.start()?;
 
-        lapsed.iter().for_each(|lapse| info!("no longer in force: {lapse}"));
+        lapsed.iter().for_each(|lapse| info!(kind = "change", "no longer in force: {lapse}"));
         if desired.is_applied() {
-            info!("the config given to `apply` stays in force, until the file changes");
+            info!(
+                kind = "daemon",
+                "the config given to `apply` stays in force, until the file changes"
+            );
         }
         if let Err(error) = store.save(desired.state()) {
             warn!("{error:#}");
         }
         let withdrawn = store.is_withdrawn();
         if withdrawn {
-            warn!("this {} is withdrawn, until `lodestone announce`", T::ROLE);
+            warn!(kind = "announce", "this {} is withdrawn, until `lodestone announce`", T::ROLE);
         }
         pools.publish(&tier);
         let mut daemon = Self {
@@ -121,6 +140,10 @@ impl<T: Tier> Daemon<T> {
             withdrawn,
             announced_open: None,
             fault: None,
+            reload_failed: false,
+            ready: BTreeSet::new(),
+            keeper,
+            metrics: watch::Sender::new(None),
             started: SystemTime::now(),
             exit: None,
         };
@@ -177,6 +200,7 @@ impl<T: Tier> Daemon<T> {
             .filter(|(_, service)| open && self.pools.obstacle(service).is_none())
             .map(|(name, _)| name.clone())
             .collect();
+        self.note_ready(&serving);
         self.tier.announce(serving);
         self.tier.set_withdrawn(self.withdrawn);
     }
@@ -187,7 +211,7 @@ impl<T: Tier> Daemon<T> {
         match &fault {
             _ if fault == self.fault => {}
             Some(fault) => tracing::error!("{fault}"),
-            None => info!("forwarding is up to date again"),
+            None => info!(kind = "fault", "forwarding is up to date again"),
         }
         self.fault = fault;
     }

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 
 use super::{Daemon, Refusal, Selection, Tier};
 use crate::{
-    api::proto::{Readiness, ServiceStatus, Status},
+    api::proto::{GetReadinessRequest, Readiness, ServiceStatus, Status},
     config::{Keyword, Service},
     doctor::Findings,
 };
@@ -38,6 +38,8 @@ impl<T: Tier> Daemon<T> {
             services: services.collect(),
             pools: self.pools.status(only, &self.desired)?,
             warnings: self.fault.iter().cloned().collect(),
+            behind: self.fault.is_some(),
+            reload_failed: self.reload_failed,
             ..Status::default()
         };
         self.tier.describe(&mut status);
@@ -60,6 +62,14 @@ impl<T: Tier> Daemon<T> {
             });
         let reasons: Vec<_> = self.obstacle().into_iter().chain(unready).collect();
         Ok(Readiness { ready: reasons.is_empty(), reasons })
+    }
+
+    pub fn readiness_for(&self, request: &GetReadinessRequest) -> Result<Readiness, Refusal> {
+        match (&*request.service, request.any) {
+            ("", true) if self.serves_any() => Ok(Readiness { ready: true, reasons: Vec::new() }),
+            ("", _) => self.readiness(None),
+            (service, _) => self.readiness(Some(service)),
+        }
     }
 
     pub fn serves_any(&self) -> bool {

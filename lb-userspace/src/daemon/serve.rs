@@ -20,6 +20,7 @@ use super::{Caller, Daemon, Handle, Installed, Tier, handle::Request};
 use crate::{
     api,
     config::{Desired, Role},
+    observe,
 };
 
 /// How often a failed write to the kernel is tried again.
@@ -81,10 +82,12 @@ pub async fn serve_resumably<T: Tier>(
     signals: &mut Signals,
 ) -> Result<(Exit, Desired)> {
     let (handle, mut requests) = Handle::new();
+    let web = observe::serve(daemon.metrics.subscribe(), handle.clone());
     let connections = daemon.tcp.take_connections();
     let server = tokio::spawn(api::server(listener, connections, handle.clone(), installed).await?);
     tell_service_manager();
     let exit = daemon.run(&handle, &mut requests, signals).await;
+    drop(web);
     let outcome = daemon.finish(exit).await;
     drop(requests);
     if let Ok(Ok(Err(fault))) = timeout(LAST_REPLIES, server).await {
@@ -116,6 +119,7 @@ impl<T: Tier> Daemon<T> {
                 self.note_fault(outcome);
             }
             self.announce();
+            self.follow_metrics();
             self.scribe.keep_up(&mut self.pools, &self.desired);
             if let Some(exit) = self.exit {
                 return exit;
@@ -147,14 +151,19 @@ impl<T: Tier> Daemon<T> {
         drop(self.pools);
         match exit {
             // Only XDP forwards without a process.
-            Exit::Detach | Exit::Leave if T::ROLE != Role::Balancer => info!("stopping"),
+            Exit::Detach | Exit::Leave if T::ROLE != Role::Balancer => {
+                info!(kind = "daemon", "stopping")
+            }
             Exit::Detach => {
                 self.tier.detach()?;
-                info!("withdrawn and detached");
+                info!(kind = "daemon", "withdrawn and detached");
             }
-            Exit::Leave => info!("stopping; forwarding goes on until `lodestone detach`"),
-            Exit::Upgrade => info!("upgrading; forwarding goes on"),
+            Exit::Leave => {
+                info!(kind = "daemon", "stopping; forwarding goes on until `lodestone detach`")
+            }
+            Exit::Upgrade => info!(kind = "daemon", "upgrading; forwarding goes on"),
         }
+        self.keeper.finish().await;
         Ok(self.desired)
     }
 }

@@ -33,7 +33,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) enum Command {
-    Configure(Settings),
+    Configure(Box<Settings>),
     SetBackends(BTreeSet<IpAddr>),
     Announce(BTreeMap<IpAddr, Announce>),
     Settle(oneshot::Sender<()>),
@@ -144,7 +144,7 @@ impl Follower {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Configure(settings) => {
-                self.settings = settings;
+                self.settings = *settings;
                 self.stale.host = true;
             }
             Command::SetBackends(backends) => self.roads.set_backends(&backends),

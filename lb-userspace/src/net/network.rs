@@ -76,7 +76,7 @@ impl Network {
     }
 
     pub fn set_config(&self, config: &Config) {
-        self.send(Command::Configure(config.into()));
+        self.send(Command::Configure(Box::new(config.into())));
     }
 
     pub fn set_backends(&self, backends: BTreeSet<IpAddr>) {

@@ -4,6 +4,7 @@
 //! it is written lazily, and losing it costs a round of probes.
 
 mod file;
+mod history;
 mod memory;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use std::{
     sync::Arc,
 };
 
+pub use history::peek_events;
 pub use memory::{Memory, Remembered};
 
 use crate::config::State;

@@ -5,6 +5,7 @@
 mod check;
 mod dns;
 mod http;
+mod metrics;
 mod node;
 mod pool;
 mod reader;
@@ -58,7 +59,9 @@ pub fn config<'a>(root: &'a DeTable<'a>) -> Result<Config> {
     let node = node.or((!is_for_balancer).then(Node::default)).ok_or_else(|| {
         Problem::new("[node] is missing", "add it, and under it interfaces = [\"eth0\"]")
     })?;
-    Ok(Config { node, fleet, services, pools, proxy, sites, dns })
+    let mut config = Config { node, fleet, services, pools, proxy, sites, dns };
+    config.node.metrics = metrics::addresses(&root, &config)?;
+    Ok(config)
 }
 
 /// Reads a table whose keys are names that the user chose.

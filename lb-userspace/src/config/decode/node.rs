@@ -24,6 +24,7 @@ pub const KEYS: &[&str] = &[
     "route_table",
     "resolvers",
     "api",
+    "metrics",
 ];
 pub const FLEET_KEYS: &[&str] = &["balancers", "etcd"];
 
@@ -48,6 +49,8 @@ pub fn node(value: &Value, is_for_balancer: bool) -> Result<Node> {
             v.list(limits::RESOLVERS, "resolvers", resolver)
         })?,
         api: table.optional("api", remote::api)?,
+        // It depends on the tiers that the rest of the file uses.
+        metrics: default.metrics,
     })
 }
 

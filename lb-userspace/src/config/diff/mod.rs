@@ -71,12 +71,14 @@ impl Diff {
                 route_table,
                 resolvers,
                 api,
+                metrics,
             } = node;
             let api = api.as_ref().map_or("off".into(), |Api { listen, identity, client_ca }| {
                 let [cert, key, ca] =
                     [&identity.cert, &identity.key, client_ca].map(|it| it.display());
                 format!("{listen} as {cert} with {key}, for clients of {ca}")
             });
+            let metrics = join(metrics.iter().map(|(tier, at)| format!("{at} for the {tier}")));
             let resolvers = join(resolvers.iter().map(ToString::to_string));
             vec![
                 ("xdp_mode", xdp_mode.to_string()),
@@ -88,6 +90,7 @@ impl Diff {
                 ("route_table", route_table.to_string()),
                 ("resolvers", if resolvers.is_empty() { "the system's".into() } else { resolvers }),
                 ("api", api),
+                ("metrics", if metrics.is_empty() { "off".into() } else { metrics }),
             ]
         });
     }

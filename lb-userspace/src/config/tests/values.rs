@@ -17,6 +17,7 @@ tcp_timeout = "3h"
 udp_timeout = "30s"
 route_table = 254
 resolvers = ["10.0.0.53", "[2001:db8::53]:5353"]
+metrics = "127.0.0.1:9464"
 
 [fleet]
 balancers = ["10.0.1.1", "2001:db8:1::/64"]
@@ -101,6 +102,7 @@ fn every_key_reaches_the_model() {
         route_table: 254,
         resolvers: ["10.0.0.53:53", "[2001:db8::53]:5353"].map(|it| it.parse().unwrap()).into(),
         api: None,
+        metrics: [(Role::Balancer, "127.0.0.1:9464".parse().unwrap())].into(),
     };
     assert_eq!(node, expected);
     assert_eq!(fleet.balancers, ["10.0.1.1/32", "2001:db8:1::/64"].map(|it| it.parse().unwrap()));

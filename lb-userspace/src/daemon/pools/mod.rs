@@ -248,18 +248,30 @@ fn awaits_first_road(backend: &Backend, reach: &impl Reach) -> bool {
 /// Reasons may quote a backend, so they are logged as escaped strings.
 fn log(pool: &str, event: &Event) {
     match event {
-        Event::State { endpoint, to: State::Down, reason, .. } => {
-            warn!(reason, "pool {pool}: {endpoint} is down");
+        Event::State { endpoint: backend, to: State::Down, reason, .. } => {
+            warn!(reason, kind = "health", pool, %backend, "pool {pool}: {backend} is down");
         }
-        Event::State { endpoint, to, reason, .. } => {
-            info!(reason, "pool {pool}: {endpoint} is {to}")
+        Event::State { endpoint: backend, to, reason, .. } => {
+            let is_drain = matches!(to, State::Draining | State::Drained);
+            let kind = if is_drain { "drain" } else { "health" };
+            info!(reason, kind, pool, %backend, "pool {pool}: {backend} is {to}");
         }
-        Event::Gone(endpoint) => info!("pool {pool}: {endpoint} is gone"),
-        Event::Serving { to, .. } => match to {
-            Serving::Primaries => info!("pool {pool}: its primaries take new flows"),
-            Serving::Backups => warn!("pool {pool}: no primary is usable, so the backups serve"),
-            Serving::FailOpen => warn!("pool {pool}: no backend is up, so it fails open"),
-            Serving::Nobody => warn!("pool {pool}: no backend takes new flows"),
-        },
+        Event::Gone(backend) => {
+            info!(kind = "drain", pool, %backend, "pool {pool}: {backend} is gone");
+        }
+        Event::Serving { to, .. } => {
+            let trouble = match to {
+                Serving::Primaries => {
+                    return info!(
+                        kind = "health",
+                        pool, "pool {pool}: its primaries take new flows"
+                    );
+                }
+                Serving::Backups => "no primary is usable, so the backups serve",
+                Serving::FailOpen => "no backend is up, so it fails open",
+                Serving::Nobody => "no backend takes new flows",
+            };
+            warn!(kind = "health", pool, "pool {pool}: {trouble}");
+        }
     }
 }

@@ -101,6 +101,7 @@ impl Pools {
             name: name.into(),
             scheduler: pool.settings().scheduler.to_string(),
             fail_open: pool.serving() == Serving::FailOpen,
+            serving: pool.serving().to_string(),
             removed: recipe.is_none(),
             requests: None,
             backends: pool.backends().iter().filter(|it| !it.is_gone()).map(describe).collect(),

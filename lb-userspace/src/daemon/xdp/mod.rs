@@ -240,7 +240,12 @@ impl Tier for Xdp {
         self.slow_path = Some(slow_path?);
         self.dataplane.attach()?;
         let how = if self.takes_over { "took over" } else { "attached to" };
-        info!("{how} {} in {} mode", self.node.interfaces.join(", "), self.node.xdp_mode);
+        info!(
+            kind = "daemon",
+            "{how} {} in {} mode",
+            self.node.interfaces.join(", "),
+            self.node.xdp_mode
+        );
         self.unprobed_families().for_each(|warning| warn!("{warning}"));
         Ok(())
     }
@@ -352,8 +357,9 @@ fn can_probe(network: &Network) -> [bool; 2] {
 
 /// The other settings reach the dataplane through the plan, or not at all.
 fn needs_new_generation(loaded: &Node, wanted: &Node) -> bool {
-    let Node { interfaces, nat_ports, route_table, resolvers, api, .. } = loaded.clone();
-    *loaded != Node { interfaces, nat_ports, route_table, resolvers, api, ..wanted.clone() }
+    let Node { interfaces, nat_ports, route_table, resolvers, api, metrics, .. } = loaded.clone();
+    *loaded
+        != Node { interfaces, nat_ports, route_table, resolvers, api, metrics, ..wanted.clone() }
 }
 
 /// Two daemons with state of their own could still be given the same pins.
