@@ -50,7 +50,7 @@ fn under_bgp(speaker: Speaker, rounds: u32) -> Vec<Duration> {
     let _speakers: Vec<_> = site.balancers.iter().map(|lb| speaker.start(&site, lb, "")).collect();
     time_deaths(&site, VIP, rounds, || {
         let spread = VIP.both().iter().all(|&vip| fleet::next_hops(&site, vip).len() == 2);
-        spread.then(|| site.balancer())
+        (spread && fleet::bfd_is_up(&site)).then(|| site.balancer())
     })
 }
 

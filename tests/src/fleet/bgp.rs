@@ -35,8 +35,8 @@ pub fn start_router(site: &Site) -> Process {
     site.router.sh("ip route delete 203.0.113.0/24; ip route delete 2001:db8::/64");
     // The slower side sets BFD's pace, so the printed timers apply.
     let mut config = String::from(
-        "log stderr all;\nprotocol device {}\n\
-         protocol bfd { interface \"*\" { interval 10 ms; multiplier 3; }; }\n",
+        "log stderr all;\ndebug protocols { states };\nprotocol device {}\n\
+         protocol bfd { debug { events }; interface \"*\" { interval 10 ms; multiplier 3; }; }\n",
     );
     for (family, channel) in [(Family::V4, "ipv4"), (Family::V6, "ipv6")] {
         config += &format!("protocol kernel {{ merge paths on; {channel} {{ export all; }}; }}\n");
@@ -57,6 +57,12 @@ pub fn next_hops(site: &Site, vip: IpAddr) -> Vec<&str> {
     let route = site.router.sh(&format!("ip -{version} route show {vip}"));
     let is_hop = |balancer: &&Machine| route.contains(&format!("via {} ", balancer.ip.of(family)));
     site.balancers.iter().filter(is_hop).map(|balancer| balancer.name()).collect()
+}
+
+/// Whether the router would notice the death of any balancer.
+pub fn bfd_is_up(site: &Site) -> bool {
+    let sessions = site.router.sh("birdc -s /run/bird.ctl show bfd sessions");
+    sessions.matches(" Up ").count() == site.balancers.len() * Family::BOTH.len()
 }
 
 fn start_bird(host: &Host, config: &str) -> Process {

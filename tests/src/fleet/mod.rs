@@ -4,7 +4,7 @@ mod bgp;
 mod stream;
 mod vrrp;
 
-pub use bgp::{Speaker, next_hops, start_router};
+pub use bgp::{Speaker, bfd_is_up, next_hops, start_router};
 pub use stream::Stream;
 pub use vrrp::Keepalived;
 
@@ -69,12 +69,13 @@ impl Held {
 }
 
 /// Makes a balancer fall silent, as in a power cut behind a switch: nobody sees a link go down.
+/// The port stays in the switch, or that would flood its frames to the other balancers.
 pub fn unplug(site: &Site, balancer: &Machine) {
-    site.router.sh(&format!("ip link set dev {}-eth0 nomaster", balancer.name()));
+    site.router.sh(&format!("bridge link set dev {}-eth0 state 0", balancer.name()));
 }
 
 pub fn plug_in(site: &Site, balancer: &Machine) {
-    site.router.sh(&format!("ip link set dev {}-eth0 master lan", balancer.name()));
+    site.router.sh(&format!("bridge link set dev {}-eth0 state 3", balancer.name()));
 }
 
 /// How many of the VIP's two addresses a host holds.

@@ -76,9 +76,7 @@ fn spreads_and_withdraws(speaker: Speaker, node: &str) {
     lb1.wait_until_all_up();
 
     // BGP's own hold time is longer than any wait here, so only BFD can notice this.
-    wait_until("BFD is up for every session", || {
-        site.router.sh("birdc -s /run/bird.ctl show bfd sessions").matches(" Up ").count() == 4
-    });
+    wait_until("BFD is up for every session", || fleet::bfd_is_up(&site));
     fleet::unplug(&site, lb2);
     wait_for_hops(&site, &["lb1"]);
     held.assert_alive();

@@ -77,12 +77,13 @@ fn a_daemon_killed_while_it_starts_or_updates_loses_nothing() {
             let updates = scope.spawn(|| {
                 let set = |weight: &u64| {
                     let next = if weight.is_multiple_of(2) { "next" } else { "lodestone" };
+                    let reply = lb.try_lodestone(&format!("backend weight web {B2} {weight}"));
                     lb.try_lodestone(&format!("apply {next}.toml"));
-                    lb.try_lodestone(&format!("backend weight web {B2} {weight}")).succeeded()
+                    reply.succeeded()
                 };
                 (before + 1..before + 5).take_while(set).last().unwrap_or(before)
             });
-            thread::sleep(instant * 2);
+            thread::sleep(instant);
             daemon.stop(Signal::SIGKILL);
             updates.join().unwrap()
         });
