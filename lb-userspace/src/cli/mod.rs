@@ -206,10 +206,11 @@ impl GivenOptions {
 }
 
 impl Command {
-    /// It calls no daemon, so it cannot be sent to another machine.
+    /// It looks at this machine, so it cannot be sent to another machine.
     fn is_local(&self) -> bool {
         match self {
             Self::Run(_) | Self::Agent(_) | Self::Check(_) | Self::Generate(_) => true,
+            Self::Print(_) | Self::Doctor(_) => true,
             #[cfg(feature = "proxy")]
             Self::Proxy(_) => true,
             #[cfg(feature = "dns")]

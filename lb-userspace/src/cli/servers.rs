@@ -77,6 +77,9 @@ impl Arguments {
                 targets.push(Target { server, tls: tls.clone() });
             }
         }
+        if targets.len() > 1 && matches!(command, Command::Capture(_)) {
+            return wrong("`capture` takes one --server");
+        }
         Ok(targets)
     }
 }
