@@ -147,6 +147,7 @@ async fn open(
             Err(_) => {}
         }
     }
+    options.require_this_machine("--agent")?;
     let reasons = Reasons::of_agent();
     let order = Order::new(&request, &reasons).map_err(wrong_order)?;
     if order.service.is_some() || order.backend.is_some() {

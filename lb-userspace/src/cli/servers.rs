@@ -138,6 +138,14 @@ async fn run_one(command: Command, options: Options, server: &Server) -> Result<
     Ok(json!({ "server": server.to_string(), "ok": ok, "result": result, "error": error }))
 }
 
+impl Options {
+    /// An agent has no API over TCP.
+    pub(super) fn require_this_machine(&self, flag: &str) -> Result<()> {
+        let message = format!("{flag} works on this machine alone; leave --server out");
+        self.target.as_ref().map_or(Ok(()), |_| Err(usage_error(&[], message)))
+    }
+}
+
 impl Outlet {
     /// What to write for `text`, if anything.
     pub fn pass(&self, text: &str) -> Option<String> {

@@ -52,6 +52,7 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
         None => whichever_runs(options).await?,
         Some(Process::Daemon) => Report { daemon: Some(daemon(options).await?), agent: None },
         Some(Process::Agent) => {
+            options.require_this_machine("--only agent")?;
             let absent = "no agent is running here. Start one with `lodestone agent`, or give \
                           this command the --socket that it was given";
             Report { daemon: None, agent: Some(agent(options).await?.context(absent)?) }
@@ -94,7 +95,7 @@ async fn daemon(options: &Options) -> Result<Upgrade> {
 }
 
 async fn agent(options: &Options) -> Result<Option<Upgrade>> {
-    if options.tier != Role::Balancer {
+    if options.tier != Role::Balancer || options.target.is_some() {
         return Ok(None);
     }
     let socket = control::socket_beside(&options.socket);
