@@ -77,8 +77,8 @@ impl Arguments {
                 targets.push(Target { server, tls: tls.clone() });
             }
         }
-        if targets.len() > 1 && matches!(command, Command::Capture(_)) {
-            return wrong("`capture` takes one --server");
+        if targets.len() > 1 && matches!(command, Command::Capture(_) | Command::Top(_)) {
+            return wrong("this command takes one --server");
         }
         Ok(targets)
     }
