@@ -50,7 +50,7 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         options: Vec<String>,
     },
-    /// Time a packet through the XDP program; `bench --help` has the options
+    /// Time a packet through the XDP program, or with `proxy` the HTTP tier; `--help` has the options
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(allow_hyphen_values = true)]
@@ -104,6 +104,15 @@ fn perform(task: Task) -> Result<()> {
             setup::for_failover()?;
             let failover = build("--example failover", "examples/failover")?;
             hand_over(root_runner()?.args(["nice", "-n", "-20"]).arg(failover).args(options))
+        }
+        Task::Bench { options } if options.first().is_some_and(|word| word == "proxy") => {
+            setup::for_proxy_benchmark()?;
+            let bench = build("--example proxy-bench", "examples/proxy-bench")?;
+            run(&mut cargo("build --release --bin lodestone"))?;
+            let release = env::current_exe()?.with_file_name("../release/lodestone");
+            let mut command = root_runner()?;
+            command.args(["nice", "-n", "-20"]).arg(bench).arg("--binary").arg(release);
+            hand_over(command.args(&options[1..]))
         }
         Task::Bench { options } => {
             setup::for_benchmark()?;

@@ -40,6 +40,7 @@ const TEST_TOOLS: &[Tool] = &[
     ("tmux", "tmux"),
     ("tshark", "tshark"),
 ];
+const HTTP_TOOLS: &[Tool] = &[("h2load", "nghttp2-client"), ("openssl", "openssl"), ("wrk", "wrk")];
 
 const ROUTING_TOOLS: &[Tool] = &[("bird", "bird2"), ("keepalived", "keepalived"), ("vtysh", "frr")];
 
@@ -47,6 +48,7 @@ const ROUTING_TOOLS: &[Tool] = &[("bird", "bird2"), ("keepalived", "keepalived")
 const SERVICES: &[(&str, &str)] = &[
     ("bird", "bird"),
     ("etcd", "etcd"),
+    ("haproxy", "haproxy"),
     ("keepalived", "keepalived"),
     ("nginx", "nginx"),
     ("promtool", "prometheus"),
@@ -63,6 +65,11 @@ pub fn for_package() -> Result<()> {
     packages(&[("dpkg-deb", "dpkg")])
 }
 
+pub fn for_proxy_benchmark() -> Result<()> {
+    ebpf_toolchain()?;
+    packages(&[LAB_TOOLS, DEMO_TOOLS, HTTP_TOOLS, &[("haproxy", "haproxy")]].concat())
+}
+
 pub fn for_demo() -> Result<()> {
     ebpf_toolchain()?;
     packages(&[LAB_TOOLS, DEMO_TOOLS].concat())
@@ -75,7 +82,7 @@ pub fn for_failover() -> Result<()> {
 
 pub fn for_tests() -> Result<()> {
     ebpf_toolchain()?;
-    packages(&[LAB_TOOLS, DEMO_TOOLS, TEST_TOOLS, ROUTING_TOOLS].concat())?;
+    packages(&[LAB_TOOLS, DEMO_TOOLS, HTTP_TOOLS, TEST_TOOLS, ROUTING_TOOLS].concat())?;
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !succeeds(&format!("cargo {subcommand} --version")) {
             say(&format!("Installing {component} with rustup"));
