@@ -77,7 +77,10 @@ impl<T: AsyncWrite + Unpin, O: Observer> AsyncWrite for Observed<T, O> {
         context: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let outcome = Pin::new(&mut self.0).poll_write_vectored(context, slices);
+        let outcome = match slices {
+            [only] => Pin::new(&mut self.0).poll_write(context, only),
+            _ => Pin::new(&mut self.0).poll_write_vectored(context, slices),
+        };
         self.report(context, outcome, O::has_written)
     }
 

@@ -11,3 +11,4 @@ mod protocols;
 mod rig;
 mod routing;
 mod tls;
+mod wire;

@@ -1,15 +1,8 @@
 //! A client's connection: TLS, the choice of protocol, and its end.
 
-use std::{
-    convert::Infallible,
-    future::poll_fn,
-    io,
-    pin::{Pin, pin},
-    rc::Rc,
-    task::Poll,
-    time::Duration,
-};
+use std::{future::poll_fn, io, pin::Pin, rc::Rc, task::Poll, time::Duration};
 
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use hyper::{
     header::HeaderValue,
     server::conn::{http1, http2},
@@ -35,6 +28,8 @@ use crate::proxy::{
     live::{Phase, Rejection, Site},
 };
 
+/// For one response, beyond what the kernel holds.
+const BUFFERED_BYTES: usize = 128 << 10;
 const STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 4 << 20;
@@ -141,14 +136,12 @@ async fn speak_http(client: &Rc<Client>, stream: Stream, is_http2: bool) -> Opti
     let header_bytes = client.site().settings.limits.header_bytes;
     let io = TokioIo::new(Observed(stream, client.activity.clone()));
     let served = client.clone();
-    let service = service_fn(move |request| {
-        let answering = exchange::answer(served.clone(), request);
-        futures_util::FutureExt::map(answering, Ok::<_, Infallible>)
-    });
+    let service = service_fn(move |request| exchange::answer(served.clone(), request));
     if is_http2 {
         client.activity.ignore_bytes();
         let connection = http2::Builder::new(ThisWorker)
             .max_concurrent_streams(STREAMS)
+            .max_send_buf_size(BUFFERED_BYTES)
             .max_header_list_size(header_bytes as u32)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -158,6 +151,7 @@ async fn speak_http(client: &Rc<Client>, stream: Stream, is_http2: bool) -> Opti
         let connection = http1::Builder::new()
             .header_read_timeout(None)
             .max_header_size(header_bytes)
+            .max_buf_size(BUFFERED_BYTES.max(header_bytes))
             .serve_connection(io, service)
             .with_upgrades();
         drive(client, Box::pin(connection), |it| it.graceful_shutdown(), false).await
@@ -174,15 +168,15 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
 ) -> Option<Rejection> {
     let must_close = std::cell::Cell::new(false);
     let limits = client.site().settings.limits;
-    let mut overdue = pin!(async {
+    let overdue = async {
         if let Some(fault) = client.activity.overdue(&limits).await {
             return Some(fault);
         }
         must_close.set(true);
         client.activity.progress();
         client.activity.overdue(&limits).await
-    });
-    let mut dismissal = pin!(async {
+    };
+    let dismissal = async {
         let mut phase = client.worker.shared.phase.subscribe();
         let mut closed = client.entrance.closed.subscribe();
         tokio::select! {
@@ -193,12 +187,14 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
         drop(phase.wait_for(|phase| *phase == Phase::Stopping).await);
         sleep(LAST_CALL).await;
         must_close.set(true);
-        std::future::pending::<()>().await;
-    });
+        std::future::pending().await
+    };
+    // This polls them only when they are woken, and not for each request.
+    let mut watchers =
+        FuturesUnordered::from_iter([overdue.left_future(), dismissal.right_future()]);
     let mut has_said_goodbye = false;
     poll_fn(|context| {
-        let _ = dismissal.as_mut().poll(context);
-        if let Poll::Ready(fault) = overdue.as_mut().poll(context) {
+        if let Poll::Ready(Some(fault)) = watchers.poll_next_unpin(context) {
             return Poll::Ready(fault);
         }
         let mut polled = connection.as_mut().poll(context);

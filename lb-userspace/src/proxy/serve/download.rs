@@ -1,15 +1,16 @@
 //! A response's body on its way to the client.
 
 use std::{
+    io,
     pin::Pin,
     task::{Context, Poll},
 };
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 
 use super::activity::InFlight;
-use crate::proxy::upstream::Lease;
+use crate::proxy::upstream::{Lease, Relayed};
 
 pub struct Download {
     pub content: Content,
@@ -20,17 +21,17 @@ pub enum Content {
     /// The proxy's own answer.
     Own(Bytes),
     /// The backend is busy with the request until this is dropped.
-    Relayed { body: Incoming, _lease: Lease },
+    Relayed { body: Relayed, _lease: Lease },
 }
 
 impl Body for Download {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = io::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let polled = match &mut self.content {
             Content::Own(text) if text.is_empty() => Poll::Ready(None),
             Content::Own(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text))))),

@@ -1,6 +1,7 @@
 //! One request, from its head to its response: normalise, route, guard, forward.
 
 use std::{
+    convert::Infallible,
     rc::Rc,
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
@@ -11,7 +12,7 @@ use hyper::{
     body::Incoming,
     header::{self, HeaderValue},
     http::request::Parts,
-    upgrade::{self, OnUpgrade},
+    upgrade::OnUpgrade,
 };
 use tokio::task::spawn_local;
 
@@ -29,7 +30,7 @@ use crate::{
     config::http::Key,
     proxy::{
         live::{Rejection, Route, Site},
-        upstream::{Call, Choice, Forwarded, Upload},
+        upstream::{Call, Choice, Forwarded, Relayed, Upload},
     },
 };
 
@@ -46,7 +47,7 @@ struct Exchange<'a> {
 pub fn answer(
     client: Rc<Client>,
     request: Request<Incoming>,
-) -> impl Future<Output = Response<Download>> {
+) -> impl Future<Output = Result<Response<Download>, Infallible>> {
     // Here, on the connection's own task, which then learns at once whether to say goodbye.
     let (site, in_flight) = (client.current_site(), client.activity.begin_request());
     let (mut head, body) = request.into_parts();
@@ -79,7 +80,7 @@ pub fn answer(
         if client.is_leaving.get() && head.version != Version::HTTP_2 && !goes_on {
             reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
-        reply.map(|content| Download { content, in_flight })
+        Ok(reply.map(|content| Download { content, in_flight }))
     }
 }
 
@@ -193,18 +194,18 @@ impl Exchange<'_> {
     fn relay(&mut self, Forwarded { mut response, lease }: Forwarded) -> Result<Reply, Rejection> {
         let hop = headers::remove_hop(response.headers_mut());
         *response.version_mut() = Version::HTTP_11;
-        if hop.is_coded {
-            return Err(Rejection::BackendFailed);
-        }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response.map(|body| Content::Relayed { body, _lease: lease }));
         }
         let near = self.head.extensions.remove::<OnUpgrade>();
         let near = near.filter(|_| self.facts.is_websocket && hop.is_websocket);
-        let (near, far) = (near.ok_or(Rejection::BackendFailed)?, upgrade::on(&mut response));
+        let (mut head, Relayed::Http1(exchange)) = response.into_parts() else {
+            return Err(Rejection::BackendFailed);
+        };
+        let (near, far) = near.zip(exchange.upgrade()).ok_or(Rejection::BackendFailed)?;
         spawn_local(tunnel::websocket(self.client.clone(), near, far, lease));
-        headers::offer_websocket(response.headers_mut());
-        Ok(response.map(|_| Content::Own(Default::default())))
+        headers::offer_websocket(&mut head.headers);
+        Ok(Response::from_parts(head, Content::Own(Default::default())))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{io, rc::Rc, sync::Arc};
 
+use bytes::Bytes;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::{
@@ -15,7 +16,7 @@ use super::client::Client;
 use crate::{
     config::http::Policy,
     proxy::{
-        io::{Duplex, Observed},
+        io::{Duplex, Observed, Stream},
         live::{Pool, Rejection},
         upstream::{Choice, Lease, cause},
     },
@@ -23,9 +24,20 @@ use crate::{
 
 const BUFFER_BYTES: usize = 16 << 10;
 
-pub async fn websocket(client: Rc<Client>, near: OnUpgrade, far: OnUpgrade, _lease: Lease) {
-    let Ok((near, far)) = tokio::try_join!(near, far) else { return };
-    if let Some(fault) = copy(&client, TokioIo::new(near), TokioIo::new(far)).await {
+/// `early` came from the backend together with its consent.
+pub async fn websocket(
+    client: Rc<Client>,
+    near: OnUpgrade,
+    (far, early): (Stream, Bytes),
+    _lease: Lease,
+) {
+    let Ok(mut near) = near.await.map(TokioIo::new) else { return };
+    let sending = async { near.write_all(&early).await.and(near.flush().await) };
+    let Ok(Ok(())) = timeout(client.site().settings.limits.body_timeout, sending).await else {
+        return;
+    };
+    drop(early);
+    if let Some(fault) = copy(&client, near, far).await {
         client.site().counters.reject(fault);
     }
 }

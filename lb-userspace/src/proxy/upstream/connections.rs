@@ -4,18 +4,19 @@ use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
     future::poll_fn,
-    io,
+    io, iter,
     rc::Rc,
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{net::TcpStream, sync::Mutex, task::spawn_local};
 
 use super::{
     dial::{self, Line},
+    http1::Connection,
     upload::Attempt,
 };
 use crate::proxy::{
@@ -27,7 +28,7 @@ use crate::proxy::{
 const IDLE_SWEEPS: u32 = 30;
 /// To one backend, from one worker.
 const MOST_IDLE: usize = 1024;
-const RESPONSE_HEAD_BYTES: usize = 64 << 10;
+pub const RESPONSE_HEAD_BYTES: usize = 64 << 10;
 const STREAMS: usize = 100;
 const STREAM_WINDOW: u32 = 256 << 10;
 /// gRPC servers hang up on a client that pings more often.
@@ -40,7 +41,7 @@ pub struct Connections(RefCell<HashMap<*const Target, Rc<Link>>>);
 pub struct Link {
     pub target: Arc<Target>,
     /// The last used comes last, with the sweep after which it was.
-    idle: RefCell<Vec<(http1::SendRequest<Attempt>, u32)>>,
+    idle: RefCell<Vec<(Box<Connection>, u32)>>,
     shared: RefCell<Vec<Rc<Multiplexed>>>,
     /// Requests wait for one HTTP/2 handshake, instead of making one each.
     dialling: Mutex<()>,
@@ -48,12 +49,7 @@ pub struct Link {
     sweeps: Cell<u32>,
 }
 
-pub enum Sender {
-    Http1(http1::SendRequest<Attempt>),
-    /// Each clone is one stream.
-    Http2(Rc<Multiplexed>),
-}
-
+/// An HTTP/2 connection. Each clone of its `Rc` beyond the first is one stream.
 pub struct Multiplexed {
     pub sender: RefCell<http2::SendRequest<Attempt>>,
     /// The backend has said that it takes no more streams.
@@ -87,33 +83,28 @@ impl Connections {
 }
 
 impl Link {
-    /// An open connection with room for a request.
-    pub fn reuse(&self, http2: bool) -> Option<Sender> {
-        if http2 {
-            let mut shared = self.shared.borrow_mut();
-            shared.retain(|it| !it.is_spent.get() && !it.sender.borrow().is_closed());
-            let free = shared.iter().find(|it| Rc::strong_count(it) <= it.most_streams.get())?;
-            free.last_used.set(self.sweeps.get());
-            return Some(Sender::Http2(free.clone()));
-        }
+    pub fn reuse_http1(&self) -> Option<Box<Connection>> {
         let mut idle = self.idle.borrow_mut();
-        let ready = idle.iter().rposition(|(sender, _)| sender.is_ready())?;
-        Some(Sender::Http1(idle.remove(ready).0))
+        iter::from_fn(|| idle.pop()).find_map(|(mut it, _)| it.is_quiet().then_some(it))
     }
 
-    pub async fn connect(&self, http2: bool) -> io::Result<Sender> {
-        if !http2 {
-            let (sender, connection) = http1::Builder::new()
-                .max_header_size(RESPONSE_HEAD_BYTES)
-                .handshake(TokioIo::new(self.stream(false).await?))
-                .await
-                .map_err(io::Error::other)?;
-            spawn_local(connection.with_upgrades());
-            return Ok(Sender::Http1(sender));
-        }
+    pub async fn connect_http1(&self) -> io::Result<Box<Connection>> {
+        self.stream(false).await.map(Connection::new)
+    }
+
+    /// An open connection with room for a stream.
+    pub fn reuse_http2(&self) -> Option<Rc<Multiplexed>> {
+        let mut shared = self.shared.borrow_mut();
+        shared.retain(|it| !it.is_spent.get() && !it.sender.borrow().is_closed());
+        let free = shared.iter().find(|it| Rc::strong_count(it) <= it.most_streams.get())?;
+        free.last_used.set(self.sweeps.get());
+        Some(free.clone())
+    }
+
+    pub async fn connect_http2(&self) -> io::Result<Rc<Multiplexed>> {
         let _turn = self.dialling.lock().await;
-        if let Some(sender) = self.reuse(true) {
-            return Ok(sender);
+        if let Some(shared) = self.reuse_http2() {
+            return Ok(shared);
         }
         let (sender, connection) = http2::Builder::new(ThisWorker)
             .timer(TokioTimer::new())
@@ -135,7 +126,7 @@ impl Link {
         let shared =
             Rc::new(Multiplexed { sender: sender.into(), is_spent, most_streams, last_used });
         self.shared.borrow_mut().push(shared.clone());
-        Ok(Sender::Http2(shared))
+        Ok(shared)
     }
 
     pub async fn tcp(&self) -> io::Result<Observed<TcpStream, Line>> {
@@ -144,14 +135,10 @@ impl Link {
         Ok(Observed(tcp, line))
     }
 
-    /// One that has yet to finish its request is passed over until it has.
-    pub fn put_back(&self, sender: Sender) {
+    pub fn put_back(&self, connection: Box<Connection>) {
         let mut idle = self.idle.borrow_mut();
-        if let Sender::Http1(sender) = sender
-            && !sender.is_closed()
-            && idle.len() < MOST_IDLE
-        {
-            idle.push((sender, self.sweeps.get()));
+        if idle.len() < MOST_IDLE {
+            idle.push((connection, self.sweeps.get()));
         }
     }
 
@@ -168,7 +155,7 @@ impl Link {
         let backend = &self.target.backend;
         let is_wanted =
             |used: u32| backend.takes_new.load(Relaxed) && self.sweeps.get() - used <= IDLE_SWEEPS;
-        self.idle.borrow_mut().retain(|(sender, used)| !sender.is_closed() && is_wanted(*used));
+        self.idle.borrow_mut().retain_mut(|(it, used)| is_wanted(*used) && it.is_quiet());
         (self.shared.borrow_mut())
             .retain(|it| Rc::strong_count(it) > 1 || is_wanted(it.last_used.get()));
         let mut lines = self.lines.borrow_mut();

@@ -1,17 +1,29 @@
 //! Sends a request to a pool, and to another of its backends where that is safe.
 
-use std::{error::Error, io, pin::pin, sync::Arc, time::Duration};
+use std::{
+    borrow::Cow,
+    error::Error,
+    io,
+    pin::{Pin, pin},
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
 
 use hyper::{
-    Request, Response, StatusCode, Uri, Version,
-    body::Incoming,
+    HeaderMap, Request, Response, StatusCode, Uri, Version,
     header::{self, HeaderValue},
     http::{request::Parts, uri::Scheme},
 };
 use tokio::time::{Instant, timeout, timeout_at};
 use tower::retry::budget::Budget;
 
-use super::{Choice, Lease, Upload, connections::Sender, upload::Attempt};
+use super::{
+    Choice, Lease, Relayed, Upload,
+    connections::Link,
+    http1::{Connection, Exchange},
+    upload::Attempt,
+};
 use crate::{
     config::{Scheduler, http::HttpVersion},
     proxy::{
@@ -38,11 +50,12 @@ pub struct Call<'a> {
 }
 
 pub struct Forwarded {
-    pub response: Response<Incoming>,
+    pub response: Response<Relayed>,
     pub lease: Lease,
 }
 
 enum Failure {
+    Unreached(String),
     /// The backend cannot have acted on the request.
     Unsent(String),
     Broken(String),
@@ -52,13 +65,12 @@ enum Failure {
 
 impl Call<'_> {
     pub async fn send(&self) -> Result<Forwarded, Rejection> {
-        let Some(settings) = self.pool.view.load().settings.breaker else {
-            return self.send_until_answered().await;
-        };
-        let breaker = &self.pool.breaker;
-        let permit =
-            breaker.admit(&settings, Instant::now().into()).ok_or(Rejection::BreakerOpen)?;
+        let (breaker, settings) = (&self.pool.breaker, self.pool.view.load().settings.breaker);
+        let permit = settings
+            .map(|it| breaker.admit(&it, Instant::now().into()).ok_or(Rejection::BreakerOpen));
+        let permit = permit.transpose()?;
         let outcome = self.send_until_answered().await;
+        let Some((settings, permit)) = settings.zip(permit) else { return outcome };
         let failed = match &outcome {
             Ok(forwarded) => is_failure(forwarded.response.status()),
             Err(Rejection::BackendFailed | Rejection::BackendTimeout) => true,
@@ -76,7 +88,7 @@ impl Call<'_> {
         let mut tried = Vec::new();
         loop {
             let is_idempotent = self.head.method.is_idempotent();
-            let (outcome, is_worth_retrying) = match self.try_backend(&view, &mut lease).await {
+            let (outcome, is_worth_retrying) = match self.try_backend(&view, &lease).await {
                 Ok(response) => {
                     let status = response.status();
                     self.count(&view, &lease, status);
@@ -87,7 +99,7 @@ impl Call<'_> {
                     lease.report(worker, pool, "no response in time".into());
                     return Err(Rejection::BackendTimeout);
                 }
-                Err(Failure::Unsent(cause)) => {
+                Err(Failure::Unreached(cause) | Failure::Unsent(cause)) => {
                     lease.report(worker, pool, cause);
                     (Err(Rejection::BackendFailed), true)
                 }
@@ -117,72 +129,87 @@ impl Call<'_> {
         }
     }
 
-    async fn try_backend(
-        &self,
-        view: &View,
-        lease: &mut Lease,
-    ) -> Result<Response<Incoming>, Failure> {
-        let http2 = match view.settings.protocol {
+    async fn try_backend(&self, view: &View, lease: &Lease) -> Result<Response<Relayed>, Failure> {
+        let is_http2 = match view.settings.protocol {
             HttpVersion::Auto => self.is_grpc,
             HttpVersion::Http1 => false,
             HttpVersion::Http2 => true,
         } && !self.is_websocket;
         let mut stale = 0;
         loop {
-            let kept = (http2 || stale == 0).then(|| lease.link.reuse(http2)).flatten();
-            let was_kept = kept.is_some();
-            let mut sender = match kept {
-                Some(sender) => sender,
-                None => Box::pin(timeout(view.settings.connect_timeout, lease.link.connect(http2)))
-                    .await
-                    .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-                    .map_err(|error| {
-                        Failure::Unsent(format!("cannot connect: {}", cause(&error)))
-                    })?,
-            };
-            let request = self.request(view, lease.target(), http2).map_err(Failure::Client)?;
             let began = Instant::now();
-            let failure = match self.exchange(&mut sender, request, began).await {
+            let (outcome, may_be_stale) = match is_http2 {
+                true => (Box::pin(self.by_http2(view, &lease.link, began)).await, true),
+                false => {
+                    let kept = (stale == 0).then(|| lease.link.reuse_http1()).flatten();
+                    let was_kept = kept.is_some();
+                    (self.by_http1(view, &lease.link, kept, began).await, was_kept)
+                }
+            };
+            let failure = match outcome {
                 Ok(response) => {
-                    let follows_latency =
-                        view.picker.schedule().scheduler() == Scheduler::LeastLatency;
-                    if follows_latency && !is_failure(response.status()) {
+                    let scheduler = view.picker.schedule().scheduler();
+                    if scheduler == Scheduler::LeastLatency && !is_failure(response.status()) {
                         // A client's slow upload says nothing about the backend.
                         let given = self.upload.given_since().map_or(began, |at| at.max(began));
                         lease.backend().time(given.elapsed());
                     }
-                    lease.sender = Some(sender);
                     return Ok(response);
                 }
                 Err(failure) => self.upload.fault().map_or(failure, Failure::Client),
             };
-            let may_repeat = match failure {
-                Failure::Unsent(_) => was_kept || http2,
-                Failure::Broken(_) => was_kept && !http2 && self.head.method.is_idempotent(),
-                Failure::Timeout | Failure::Client(_) => false,
+            let is_safe = match failure {
+                Failure::Unsent(_) => true,
+                Failure::Broken(_) => !is_http2 && self.head.method.is_idempotent(),
+                Failure::Unreached(_) | Failure::Timeout | Failure::Client(_) => false,
             };
             stale += 1;
-            if !may_repeat || stale > STALE_CONNECTIONS || !self.upload.recall() {
+            if !(may_be_stale && is_safe && stale <= STALE_CONNECTIONS && self.upload.recall()) {
                 return Err(failure);
             }
         }
     }
 
-    async fn exchange(
+    async fn by_http1(
         &self,
-        sender: &mut Sender,
-        request: Request<Attempt>,
+        view: &View,
+        link: &Rc<Link>,
+        kept: Option<Box<Connection>>,
         began: Instant,
-    ) -> Result<Response<Incoming>, Failure> {
-        let outcome = match sender {
-            Sender::Http1(sender) => self.in_time(began, sender.try_send_request(request)).await,
-            Sender::Http2(shared) => {
-                let sending = shared.sender.borrow_mut().try_send_request(request);
-                self.in_time(began, sending).await
-            }
+    ) -> Result<Response<Relayed>, Failure> {
+        let connection = match kept {
+            Some(connection) => connection,
+            None => connect(view, Box::pin(link.connect_http1())).await?,
         };
-        let mut error = match outcome.ok_or(Failure::Timeout)? {
-            Ok(response) => return Ok(response),
+        let mut exchange = {
+            let (uri, headers) = self.addressed(view, &link.target)?;
+            let head = (&self.head.method, &*uri, &*headers);
+            Exchange::begin(connection, link.clone(), head, self.upload.attempt())
+        };
+        let head = self.in_time(began, pin!(exchange.head(&self.head.method))).await;
+        match head.ok_or(Failure::Timeout)? {
+            Ok(head) => Ok(head.map(|()| Relayed::Http1(exchange))),
+            Err(error) if exchange.has_sent() => Err(Failure::Broken(cause(&error))),
+            Err(error) => Err(Failure::Unsent(cause(&error))),
+        }
+    }
+
+    async fn by_http2(
+        &self,
+        view: &View,
+        link: &Link,
+        began: Instant,
+    ) -> Result<Response<Relayed>, Failure> {
+        let shared = match link.reuse_http2() {
+            Some(shared) => shared,
+            None => connect(view, Box::pin(link.connect_http2())).await?,
+        };
+        let request = self.http2_request(view, &link.target)?;
+        let sending = shared.sender.borrow_mut().try_send_request(request);
+        let mut error = match self.in_time(began, pin!(sending)).await.ok_or(Failure::Timeout)? {
+            Ok(response) => {
+                return Ok(response.map(|body| Relayed::Http2 { body, _stream: shared }));
+            }
             Err(error) => error,
         };
         let is_unsent = error.take_message().is_some();
@@ -190,15 +217,16 @@ impl Call<'_> {
         if !is_unsent && !was_refused(&error) {
             return Err(Failure::Broken(cause(&error)));
         }
-        if let Sender::Http2(shared) = sender {
-            shared.is_spent.set(true);
-        }
+        shared.is_spent.set(true);
         Err(Failure::Unsent(cause(&error)))
     }
 
     /// The time runs from the last piece of the body.
-    async fn in_time<F: Future>(&self, began: Instant, response: F) -> Option<F::Output> {
-        let (mut response, mut since) = (pin!(response), began);
+    async fn in_time<F: Future>(
+        &self,
+        mut since: Instant,
+        mut response: Pin<&mut F>,
+    ) -> Option<F::Output> {
         loop {
             match timeout_at(since + self.timeout, &mut response).await {
                 Ok(response) => return Some(response),
@@ -207,38 +235,50 @@ impl Call<'_> {
         }
     }
 
-    fn request(
+    /// A backend that was given as a URL gets its own host and path.
+    fn addressed(
         &self,
         view: &View,
         target: &Target,
-        http2: bool,
-    ) -> Result<Request<Attempt>, Rejection> {
-        let (mut headers, mut uri) = (self.head.headers.clone(), self.head.uri.clone());
-        if let Some(base) = &view.settings.url_path {
-            let own = HeaderValue::from_str(target.authority.as_str()).expect("an authority");
-            if let Some(asked_for) = headers.insert(header::HOST, own) {
-                headers.entry(headers::FORWARDED_HOST).or_insert(asked_for);
-            }
-            uri = with_path(&uri, base, if uri.path() == "/" { "" } else { uri.path() })?;
+    ) -> Result<(Cow<'_, Uri>, Cow<'_, HeaderMap>), Failure> {
+        let Parts { uri, headers, .. } = self.head;
+        let Some(base) = &view.settings.url_path else {
+            return Ok((Cow::Borrowed(uri), Cow::Borrowed(headers)));
+        };
+        let mut headers = headers.clone();
+        let own = HeaderValue::from_str(target.authority.as_str()).expect("an authority");
+        if let Some(asked_for) = headers.insert(header::HOST, own) {
+            headers.entry(headers::FORWARDED_HOST).or_insert(asked_for);
         }
-        if http2 {
-            let host = headers.remove(header::HOST);
-            let host =
-                host.as_ref().map_or(target.authority.as_str().as_bytes(), HeaderValue::as_bytes);
-            let scheme = if target.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
-            let whole = Uri::builder().scheme(scheme).authority(host);
-            let path = uri.into_parts().path_and_query.ok_or(Rejection::BadPath)?;
-            uri = whole.path_and_query(path).build().map_err(|_| Rejection::BadHost)?;
-        } else if self.upload.has_unknown_length() {
-            // Left to itself, hyper sends no body with a GET of unknown length.
-            headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-        }
+        let uri = with_path(uri, base, if uri.path() == "/" { "" } else { uri.path() });
+        Ok((Cow::Owned(uri.map_err(Failure::Client)?), Cow::Owned(headers)))
+    }
+
+    fn http2_request(&self, view: &View, target: &Target) -> Result<Request<Attempt>, Failure> {
+        let (uri, headers) = self.addressed(view, target)?;
         let mut request = Request::new(self.upload.attempt());
-        *request.method_mut() = self.head.method.clone();
-        *request.version_mut() = if http2 { Version::HTTP_2 } else { Version::HTTP_11 };
-        (*request.uri_mut(), *request.headers_mut()) = (uri, headers);
+        (*request.method_mut(), *request.version_mut()) =
+            (self.head.method.clone(), Version::HTTP_2);
+        *request.headers_mut() = headers.into_owned();
+        let host = request.headers_mut().remove(header::HOST);
+        let whole = Uri::builder()
+            .scheme(if target.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP })
+            .authority(
+                host.as_ref().map_or(target.authority.as_str().as_bytes(), HeaderValue::as_bytes),
+            )
+            .path_and_query(
+                uri.path_and_query().cloned().ok_or(Failure::Client(Rejection::BadPath))?,
+            );
+        *request.uri_mut() = whole.build().map_err(|_| Failure::Client(Rejection::BadHost))?;
         Ok(request)
     }
+}
+
+async fn connect<T>(view: &View, dial: impl Future<Output = io::Result<T>>) -> Result<T, Failure> {
+    let outcome = Box::pin(timeout(view.settings.connect_timeout, dial)).await;
+    outcome
+        .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+        .map_err(|error| Failure::Unreached(format!("cannot connect: {}", cause(&error))))
 }
 
 /// 501 and 505 answer a strange request, and anyone can make one.

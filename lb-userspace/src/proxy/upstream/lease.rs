@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use tower::retry::budget::Budget;
 use tracing::warn;
 
-use super::connections::{Link, Sender};
+use super::connections::Link;
 use crate::{
     config::Endpoint,
     pool::Picked,
@@ -32,8 +32,6 @@ pub struct Choice<'a> {
 
 pub struct Lease {
     pub link: Rc<Link>,
-    /// Goes back to the link with the lease.
-    pub(super) sender: Option<Sender>,
     /// The pool whose `max_requests` this counts against.
     limited: Option<Arc<Pool>>,
     _picked: Picked,
@@ -129,7 +127,7 @@ impl Lease {
     fn new(worker: &Worker, view: &View, picked: Picked) -> Self {
         let link = worker.connections.link(&view.targets[usize::from(picked.member())]);
         link.target.backend.in_flight.raise();
-        Self { link, sender: None, limited: None, _picked: picked }
+        Self { link, limited: None, _picked: picked }
     }
 }
 
@@ -138,9 +136,6 @@ impl Drop for Lease {
         self.backend().in_flight.lower();
         if let Some(pool) = &self.limited {
             pool.in_flight.lower();
-        }
-        if let Some(sender) = self.sender.take() {
-            self.link.put_back(sender);
         }
     }
 }

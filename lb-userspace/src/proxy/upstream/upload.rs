@@ -117,10 +117,6 @@ impl Upload {
         self.0.as_ref().is_none_or(|source| source.borrow().kept.is_some())
     }
 
-    pub fn has_unknown_length(&self) -> bool {
-        self.0.as_ref().is_some_and(|source| source.borrow().length.exact().is_none())
-    }
-
     /// What the client did wrong, which is then no fault of the backend.
     pub fn fault(&self) -> Option<Rejection> {
         self.0.as_ref()?.borrow().fault

@@ -1,0 +1,142 @@
+//! Exactly what goes to an HTTP/1.1 backend, and what becomes of each way in which it can answer.
+
+use std::{
+    io::{Read, Write},
+    net::{Ipv4Addr, TcpListener, TcpStream},
+};
+
+use lb_tests::{DEADLINE, wait_for};
+
+use crate::rig::*;
+
+const GET: &str = "GET / HTTP/1.1\r\nhost: a\r\n\r\n";
+const POST: &str = "POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\nhi";
+const OK: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok";
+
+/// The test itself is the backend.
+fn start() -> (Rig, TcpListener) {
+    let rig = Rig::start(0, &config(TO_WEB, &pool("web", &[9001], "check = \"none\"")));
+    let backend = rig.host.listen((Ipv4Addr::LOCALHOST, 9001).into());
+    backend.set_nonblocking(true).unwrap();
+    (rig, backend)
+}
+
+fn accept(backend: &TcpListener) -> TcpStream {
+    let (stream, _) = wait_for("the proxy connects", || backend.accept().ok());
+    stream.set_read_timeout(Some(DEADLINE)).unwrap();
+    stream
+}
+
+#[track_caller]
+fn read_until(stream: &mut TcpStream, end: &str) -> String {
+    let (mut text, mut byte) = (String::new(), [0]);
+    while !text.ends_with(end) {
+        assert_eq!(stream.read(&mut byte).unwrap(), 1, "it ended after {text:?}");
+        text.push(byte[0].into());
+    }
+    text
+}
+
+fn write(stream: &mut TcpStream, text: &str) {
+    stream.write_all(text.as_bytes()).unwrap();
+}
+
+#[test]
+fn both_bodies_stream_at_once_with_their_trailers() {
+    let (rig, backend) = start();
+    let mut client = rig.send(
+        "POST / HTTP/1.1\r\nhost: a\r\nte: trailers\r\ntransfer-encoding: chunked\r\n\r\n3\r\none\r\n",
+    );
+    let mut server = accept(&backend);
+    read_until(&mut server, "transfer-encoding: chunked\r\n\r\n3\r\none\r\n");
+    write(
+        &mut server,
+        "HTTP/1.1 200 OK\r\ntrailer: sum\r\ntransfer-encoding: chunked\r\n\r\n3\r\nONE\r\n",
+    );
+    read_until(&mut client, "ONE\r\n");
+    write(&mut client, "3\r\ntwo\r\n0\r\nsum: 6\r\nx-forwarded-for: 6.6.6.6\r\n\r\n");
+    assert_eq!(read_until(&mut server, "\r\n\r\n"), "3\r\ntwo\r\n0\r\nsum: 6\r\n\r\n");
+    write(&mut server, "0\r\nsum: 3\r\n\r\n");
+    assert_eq!(read_until(&mut client, "\r\n\r\n"), "0\r\nsum: 3\r\n\r\n");
+
+    write(&mut client, GET);
+    assert!(read_until(&mut server, "\r\n\r\n").starts_with("GET / HTTP/1.1\r\n"), "it is kept");
+}
+
+#[test]
+fn a_connection_is_kept_only_after_a_clean_exchange() {
+    let (rig, backend) = start();
+    let mut client = rig.send("");
+    for reply in [
+        &format!("{OK}{OK}"),
+        &OK.replace("1.1", "1.0"),
+        &OK.replace("OK\r\n", "OK\r\nconnection: close\r\n"),
+    ] {
+        write(&mut client, GET);
+        let mut server = accept(&backend);
+        read_until(&mut server, "\r\n\r\n");
+        write(&mut server, reply);
+        assert_eq!(Reply::read(&mut client).body, "ok");
+        assert_eq!(read_to_close(&mut server), "", "{reply}");
+    }
+
+    write(&mut client, "PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\nhalf");
+    let mut server = accept(&backend);
+    read_until(&mut server, "content-length: 9\r\n\r\nhalf");
+    write(&mut server, &OK.replace("200", "413"));
+    assert_eq!((Reply::read(&mut client).status, read_to_close(&mut server)), (413, String::new()));
+}
+
+#[test]
+fn a_kept_connection_that_the_backend_closes_fails_no_request() {
+    let (rig, backend) = start();
+    let mut client = rig.send(GET);
+    let serve = |client: &mut TcpStream, end| {
+        let mut server = accept(&backend);
+        read_until(&mut server, end);
+        write(&mut server, OK);
+        assert_eq!(Reply::read(client).body, "ok");
+        server
+    };
+    let mut server = serve(&mut client, "\r\n\r\n");
+    write(&mut client, GET);
+    read_until(&mut server, "\r\n\r\n");
+    drop(server);
+
+    let mut server = serve(&mut client, "\r\n\r\n");
+    write(&mut server, "HTTP/1.1 408 Idle\r\n\r\n");
+    assert_eq!(read_to_close(&mut server), "");
+    write(&mut client, POST);
+    serve(&mut client, "\r\n\r\nhi");
+    assert_eq!(rig.host.status().0["pools"][0]["requests"]["errors"], 0);
+}
+
+#[test]
+fn a_response_that_is_cut_short_never_looks_whole() {
+    let (rig, backend) = start();
+    for (reply, is_whole) in [
+        ("HTTP/1.0 200 OK\r\n\r\nuntil the close", true),
+        ("HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf", false),
+        ("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n4\r\nhalf\r\n", false),
+        ("HTTP/1.1 101 Unasked\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n", false),
+    ] {
+        for version in ["--http1.1", "--http2-prior-knowledge"] {
+            let mut curl = rig.host.spawn_sh("curl", &format!("curl -sf {version} {URL}/"));
+            let mut server = accept(&backend);
+            read_until(&mut server, "\r\n\r\n");
+            write(&mut server, reply);
+            drop(server);
+            assert_eq!(curl.wait().success(), is_whole, "{version} {reply}");
+        }
+    }
+}
+
+#[test]
+fn a_client_that_leaves_frees_its_backend() {
+    let (rig, backend) = start();
+    let client = rig.send(GET);
+    let mut server = accept(&backend);
+    read_until(&mut server, "\r\n\r\n");
+    drop(client);
+    assert_eq!(read_to_close(&mut server), "");
+}
