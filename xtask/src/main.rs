@@ -50,7 +50,7 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         options: Vec<String>,
     },
-    /// Time a packet through the XDP program, or with `proxy` the HTTP tier; `--help` has the options
+    /// Time a packet through the XDP program, or with `proxy` the HTTP tier; see their `--help`
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(allow_hyphen_values = true)]

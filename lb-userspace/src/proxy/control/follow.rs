@@ -123,7 +123,7 @@ async fn listen(name: String, settings: Follow, tell: watch::Sender<Heard>, shar
             loop {
                 let heard = Heard { schedule: Some(feed.next().await?), fault: None };
                 if tell.send_replace(heard).fault.is_some() {
-                    info!("pool {name}: following again");
+                    info!(kind = "health", pool = name, "pool {name}: following again");
                 }
                 shared.news.notify_one();
             }
@@ -133,7 +133,7 @@ async fn listen(name: String, settings: Follow, tell: watch::Sender<Heard>, shar
         let fault = status.map_or_else(|| format!("{error:#}"), |status| status.message().into());
         tell.send_if_modified(|heard| {
             if heard.fault.replace(fault.clone()).is_none() {
-                warn!(fault, "pool {name}: cannot follow its source");
+                warn!(pool = name, reason = fault, "pool {name}: cannot follow its source");
             }
             false
         });

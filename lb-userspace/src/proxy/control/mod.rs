@@ -51,6 +51,7 @@ struct Control {
     followers: Followers,
     listeners: Listeners,
     takes_over: bool,
+    last_event: Instant,
     last_round: Instant,
     next_count: Instant,
     file_fault: Option<String>,
@@ -73,6 +74,7 @@ impl SocketTier for Proxy {
                 workers(config),
                 inherited.unwrap_or_default(),
             ),
+            last_event: Instant::now(),
             last_round: Instant::now(),
             next_count: Instant::now(),
             file_fault: None,
@@ -146,7 +148,7 @@ impl Control {
     fn follow_files(&mut self, pools: &Pools) {
         let Some(path) = self.loader.take_changed_file() else { return };
         match self.put_in_force(self.config.clone(), pools) {
-            Ok(()) => info!("{path:?} changed, and is in force"),
+            Ok(()) => info!(kind = "config", "{path:?} changed, and is in force"),
             Err(error) => {
                 let fault =
                     format!("a file changed, and the earlier ones stay in force: {error:#}");

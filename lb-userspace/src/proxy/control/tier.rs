@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tokio::time::timeout_at;
+use tokio::time::{sleep_until, timeout_at};
 
 use super::Proxy;
 use crate::{
@@ -22,6 +22,8 @@ use crate::{
 const ROUND: Duration = Duration::from_secs(1);
 /// Requests are counted this often while a drain waits for them.
 const DRAIN_ROUND: Duration = Duration::from_millis(50);
+/// So that a stream of failures cannot keep the daemon busy.
+const REST: Duration = Duration::from_millis(10);
 
 impl Reach for Proxy {
     fn can_send_to(&self, _: IpAddr) -> bool {
@@ -102,11 +104,14 @@ impl Tier for Proxy {
 
     async fn next_event(&mut self) {
         let (shared, due) = (self.0.borrow().shared.clone(), self.0.borrow().next_count);
+        let rested = self.0.borrow().last_event + REST;
+        sleep_until(rested.into()).await;
         let _ = timeout_at(due.into(), shared.news.notified()).await;
     }
 
     fn handle(&mut self, (): (), pools: &mut Pools, now: Instant) {
         let control = &mut *self.0.borrow_mut();
+        control.last_event = now;
         control.pools.eject_suspects(pools, now);
         if now < control.next_count {
             return;

@@ -12,6 +12,9 @@ use hyper::header::HeaderValue;
 use super::{Worker, activity::Activity};
 use crate::proxy::live::{Entrance, Rejection, Site};
 
+/// The `Rc` spares requests a count that all the workers share.
+type HeldSite = Rc<Arc<Site>>;
+
 /// Counts as one connection until the last task that serves it has ended.
 pub struct Client {
     pub worker: Rc<Worker>,
@@ -23,8 +26,7 @@ pub struct Client {
     pub identity: OnceCell<HeaderValue>,
     /// It is to be closed, once that fails no request.
     pub is_leaving: Cell<bool>,
-    /// The `Rc` spares requests a count that all the workers share.
-    site: RefCell<Rc<Arc<Site>>>,
+    site: RefCell<HeldSite>,
 }
 
 impl Client {
@@ -49,12 +51,12 @@ impl Client {
     }
 
     /// The site as it was at the last request.
-    pub fn site(&self) -> Rc<Arc<Site>> {
+    pub fn site(&self) -> HeldSite {
         self.site.borrow().clone()
     }
 
     /// The site as it is now. A client that was let in on other terms keeps the old one, and leaves.
-    pub fn current_site(&self) -> Rc<Arc<Site>> {
+    pub fn current_site(&self) -> HeldSite {
         let (latest, mut own) = (self.entrance.site.load(), self.site.borrow_mut());
         if latest.admission != own.admission || self.worker.shared.withdrawn.load(Relaxed) {
             self.is_leaving.set(true);

@@ -119,7 +119,7 @@ impl Lease {
         self.fail(worker, &pool.view.load());
         let mut last = backend.last_error.lock().expect("no holder panics");
         if *last != cause && worker.may_log() {
-            warn!(cause, "a request to {} failed", backend.endpoint);
+            warn!(backend = %backend.endpoint, reason = cause, "a request to {} failed", backend.endpoint);
         }
         *last = cause;
     }

@@ -204,7 +204,7 @@ impl Body for Attempt {
 
     /// hyper asks only before the first frame.
     fn size_hint(&self) -> SizeHint {
-        self.source.as_ref().map_or(SizeHint::with_exact(0), |it| it.borrow().length.clone())
+        self.source.as_ref().map_or(SizeHint::with_exact(0), |it| it.borrow().length)
     }
 }
 
