@@ -8,7 +8,9 @@ use std::{
 use serde::Serialize;
 
 use super::unix_ms;
-use crate::api::proto::{BackendStatus, PoolStatus, ServiceStatus, SiteStatus, Status};
+use crate::api::proto::{
+    BackendStatus, DnsServerStatus, PoolStatus, ServiceStatus, SiteStatus, Status,
+};
 
 pub const RELOAD_REFUSED: &str = "the last reload was refused; `lodestone events` says why";
 
@@ -57,12 +59,16 @@ impl Overview {
         let uptime = Duration::from_secs(unix_ms.saturating_sub(status.started_unix_ms) / 1000);
         let (place, unit) = match status.proxy {
             Some(_) => ("proxy".into(), "requests"),
+            None if status.dns.is_some() => ("DNS tier".into(), "queries"),
             None => (format!("on {}", status.interfaces.join(", ")), "packets"),
         };
         let sites = || status.proxy.iter().flat_map(|proxy| &proxy.sites);
         let backends =
             status.pools.iter().flat_map(|pool| pool.backends.iter().map(|it| backend(pool, it)));
+        let servers = || status.dns.iter().flat_map(|dns| &dns.servers);
+        let services = status.services.iter().map(service).chain(sites().map(site));
         let drops = dropped_packets(status).chain(sites().flat_map(rejections));
+        let drops = drops.chain(servers().flat_map(unanswered));
         Self {
             unix_ms,
             title: format!(
@@ -73,7 +79,7 @@ impl Overview {
             unit,
             flows: status.flows,
             warnings: warnings(status),
-            services: status.services.iter().map(service).chain(sites().map(site)).collect(),
+            services: services.chain(servers().flat_map(dns_names)).collect(),
             backends: backends.collect(),
             drops: drops.filter(|row| row.count > 0).collect(),
         }
@@ -136,6 +142,17 @@ fn site(site: &SiteStatus) -> Row {
     }
 }
 
+fn dns_names(server: &DnsServerStatus) -> impl Iterator<Item = Row> {
+    server.names.iter().map(|name| Row {
+        name: name.name.clone(),
+        group: server.name.clone(),
+        state: "listening".into(),
+        note: format!("pool {}, {}", name.pool, name.policy),
+        count: name.queries,
+        ..Row::default()
+    })
+}
+
 fn backend(pool: &PoolStatus, backend: &BackendStatus) -> Row {
     let requests = backend.requests.as_ref().map(|it| total(&it.responses) + it.errors);
     let backup = if backend.backup { "backup; " } else { "" };
@@ -153,7 +170,11 @@ fn backend(pool: &PoolStatus, backend: &BackendStatus) -> Row {
         note: format!("{backup}{}{agent}", backend.reason),
         share: Some(backend.share),
         flows: Some(backend.flows),
-        count: backend.traffic.map(|traffic| traffic.packets).or(requests).unwrap_or(0),
+        count: backend
+            .traffic
+            .map(|traffic| traffic.packets)
+            .or(requests)
+            .unwrap_or(backend.answers),
         bytes: backend.traffic.map(|traffic| traffic.bytes),
     }
 }
@@ -167,6 +188,12 @@ fn dropped_packets(status: &Status) -> impl Iterator<Item = Row> {
 
 fn rejections(site: &SiteStatus) -> impl Iterator<Item = Row> {
     site.rejections.iter().map(|it| drop_row(&it.reason, &site.name, &it.meaning, it.count))
+}
+
+fn unanswered(server: &DnsServerStatus) -> impl Iterator<Item = Row> {
+    let errors = server.responses.iter().filter(|(code, _)| *code != "NOERROR");
+    let ignored = drop_row("ignored", &server.name, "a scrap, or a response", server.ignored);
+    errors.map(|(code, count)| drop_row(code, &server.name, "", *count)).chain([ignored])
 }
 
 fn drop_row(reason: &str, place: &str, meaning: &str, count: u64) -> Row {

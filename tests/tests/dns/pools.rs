@@ -68,15 +68,20 @@ fn a_drain_leaves_answers_at_once_and_ends_after_the_ttl() {
     let names = r#"names = [
         { name = "www.example.com", pool = "web", ttl = "1s" },
         { name = "slow.example.com", pool = "slow", ttl = "1h" },
+        { name = "was.example.com", pool = "was", ttl = "2h" },
     ]"#;
-    let pools = ["web", "slow"].map(|it| pool(it, &["10.0.0.1", "10.0.0.2"], UNCHECKED));
+    let pools = ["web", "slow", "was"].map(|it| pool(it, &["10.0.0.1", "10.0.0.2"], UNCHECKED));
     let rig = Rig::start(&config(names, &pools));
+    // Answers with the former TTL are still out there.
+    rig.host.write("lowered.toml", config(&names.replace("2h", "0s"), &pools));
+    rig.host.lodestone("apply lowered.toml");
+    rig.host.lodestone("backend drain was 10.0.0.1");
     rig.host.lodestone("backend drain slow 10.0.0.1");
     assert_eq!(rig.short("slow.example.com"), ["10.0.0.2"]);
     rig.host.lodestone("backend drain web 10.0.0.1 --wait");
     let status = rig.host.status();
-    let states = ["web", "slow"].map(|pool| status.state(pool, "10.0.0.1").unwrap());
-    assert_eq!(states, ["drained", "draining"]);
+    let states = ["web", "slow", "was"].map(|pool| status.state(pool, "10.0.0.1").unwrap());
+    assert_eq!(states, ["drained", "draining", "draining"]);
     rig.host.lodestone("backend enable web 10.0.0.1");
     assert_eq!(rig.short(WWW).len(), 2);
 }

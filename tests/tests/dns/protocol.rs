@@ -20,7 +20,8 @@ fn two_lines_make_a_whole_zone() {
     let _backend = backend(&host, "127.0.0.2");
     let rig = Rig::on(
         host,
-        r#"[dns.public]
+        r#"node.metrics = "127.0.0.1:9464"
+        [dns.public]
         listen = ["0.0.0.0:53"]
         names = [{ name = "www.example.com", pool = "sites", ttl = "30s" }]
         [pool.sites]
@@ -46,6 +47,14 @@ fn two_lines_make_a_whole_zone() {
     let text = rig.host.lodestone("status");
     assert!(text.contains("dns server public on 0.0.0.0:53") && text.contains("ANSWERS"), "{text}");
     rig.host.lodestone("ready");
+
+    let scrape = rig.host.sh("curl -sf --noproxy '*' http://127.0.0.1:9464/metrics | tee scrape");
+    assert!(
+        scrape.contains(r#"dns_responses_total{server="public",rcode="REFUSED"} 4"#),
+        "{scrape}"
+    );
+    assert!(scrape.contains(r#"backend_answers_total{pool="sites",backend="127.0.0.2"} 2"#));
+    rig.host.sh("promtool check metrics < scrape");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A `Status` as Prometheus metrics. A family that a tier has no figures for is left out.
 
+mod dns;
 mod families;
 
 use std::{fmt, sync::Arc};
@@ -21,6 +22,7 @@ pub fn of_status(snapshot: Arc<Snapshot>) -> String {
         agents(out, &status.pools)?;
         status.fleet.iter().try_for_each(|it| fleet(out, it))?;
         requests(out, &status.pools)?;
+        status.dns.iter().try_for_each(|it| dns::servers(out, it, &status.pools))?;
         status.proxy.iter().try_for_each(|proxy| sites(out, proxy))
     })
 }
