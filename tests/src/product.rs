@@ -63,9 +63,11 @@ impl Host {
     pub fn start_balancer_with(&self, config: &str, flags: &str) -> Process {
         let path = self.write("lodestone.toml", config);
         let mut daemon = self.spawn_lodestone(&format!("run {flags} --config {}", path.display()));
-        wait_until("the daemon listens", || {
+        wait_until("the daemon answers", || {
             daemon.assert_running();
+            // It listens before it loads its program, which an emulator makes outlast a call.
             std::os::unix::net::UnixStream::connect(self.socket()).is_ok()
+                && self.try_lodestone("status --json").succeeded()
         });
         daemon
     }

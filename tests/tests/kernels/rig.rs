@@ -24,13 +24,14 @@ impl Service {
         self.families.iter().map(|&family| VIP.port(family, self.port))
     }
 
+    /// Its check is patient and rare, so that probes do not swamp an emulated CPU.
     pub fn toml(&self) -> String {
         let listen: Vec<_> = self.listens().map(|listen| format!("{listen}/tcp")).collect();
         let backends: Vec<_> = self.backends.iter().map(IpAddr::to_string).collect();
         format!(
             "[service.{name}]\nlisten = {listen:?}\npool = \"{name}\"\nforward = \"{}\"\n\n\
              [pool.{name}]\nbackends = {backends:?}\ntable_size = 251\n\
-             check = {{ type = \"tcp\", interval = \"4s\", timeout = \"4s\", rise = 1 }}\n\n",
+             check = {{ type = \"tcp\", interval = \"30s\", timeout = \"30s\", rise = 1 }}\n\n",
             self.forward,
             name = format!("{}-{}", self.forward, self.port),
         )

@@ -9,9 +9,9 @@ use std::{
     env::{self, consts::ARCH},
     fs::{self, File},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -34,27 +34,24 @@ const SUITES: &[Suite] = &[
              --skip ports_run_out",
             "generations::a_restart",
         ],
-        threads: 1,
     },
-    Suite { program: "agent", selections: &["unwrap::", "hand_off::"], threads: 2 },
-    Suite { program: GUESTS_ONLY, selections: &[""], threads: 2 },
+    Suite { program: "agent", selections: &["unwrap::", "hand_off::"] },
+    Suite { program: GUESTS_ONLY, selections: &[""] },
 ];
-const DEADLINE_SECONDS: u32 = 420;
+/// A guest that prints nothing for this long has hung. One that is merely slow goes on.
+const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 const ALL_PASSED: &str = "every test in this guest passed";
 
 /// A program in tests/tests. Each selection is arguments for it, and must match some test.
 struct Suite {
     program: &'static str,
     selections: &'static [&'static str],
-    /// A guest has one CPU, so a second thread only fills the waits.
-    threads: u8,
 }
 
 /// A test program, and the tests to run from it.
 struct Batch {
     program: PathBuf,
     tests: Vec<String>,
-    threads: u8,
 }
 
 /// With a filter, runs only the tests whose names hold it.
@@ -97,7 +94,7 @@ impl Suite {
             ensure!(tests.len() > before, "no test in {} matches `{selection}`", self.program);
         }
         tests.retain(|name| name.contains(filter.unwrap_or_default()));
-        Ok(Batch { program, tests, threads: self.threads })
+        Ok(Batch { program, tests })
     }
 
     fn build(&self) -> Result<PathBuf> {
@@ -114,9 +111,9 @@ impl Suite {
 /// What a guest does once it has booted.
 fn script(batches: &[Batch]) -> String {
     let mut script = String::from("export LAB_EMULATED=1\nuname -r\nfailed=\n");
-    for Batch { program, tests, threads } in batches {
+    for Batch { program, tests } in batches {
         let program = program.file_name().unwrap_or_default().display();
-        let options = format!("--test-threads={threads} --color=never --include-ignored --exact");
+        let options = "--test-threads=1 --color=never --include-ignored --exact";
         script += &format!("{program} {options} {} || failed=yes\n", tests.join(" "));
     }
     script + &format!("[ -n \"$failed\" ] || echo '{ALL_PASSED}'\n")
@@ -130,10 +127,10 @@ fn boot(kernel: &Kernel, image: &Path) -> Result<()> {
     let [initramfs, log] = ["initramfs", "log"].map(|name| kernel.folder.join(name));
     image::join(&[image, &kernel.modules()], &initramfs)?;
     let output = File::create(&log)?;
-    let status = command(&format!(
-        "timeout --foreground {DEADLINE_SECONDS} qemu-system-x86_64 -accel tcg \
-         -cpu qemu64,+rdrand -m 2G -nodefaults -nic none -display none -serial stdio -no-reboot"
-    ))
+    let mut guest = command(
+        "qemu-system-x86_64 -accel tcg -cpu qemu64,+rdrand -m 2G \
+         -nodefaults -nic none -display none -serial stdio -no-reboot",
+    )
     .args(["-append", BOOT_OPTIONS, "-kernel"])
     .arg(kernel.image())
     .arg("-initrd")
@@ -141,19 +138,36 @@ fn boot(kernel: &Kernel, image: &Path) -> Result<()> {
     .stdin(Stdio::null())
     .stdout(output.try_clone()?)
     .stderr(output)
-    .status()
+    .spawn()
     .context("cannot start QEMU")?;
+    let has_ended = wait_while_it_prints(&mut guest, &log)?;
     fs::remove_file(initramfs)?;
 
-    const TIMED_OUT: i32 = 124;
     let text = String::from_utf8_lossy(&fs::read(&log)?).replace('\r', "");
     let (series, seconds) = (kernel.series, start.elapsed().as_secs());
     ensure!(
-        status.success() && text.lines().any(|line| line == ALL_PASSED),
+        has_ended && text.lines().any(|line| line == ALL_PASSED),
         "--- Linux {series}\n{text}--- Linux {series} {} after {seconds} s; this log is {}",
-        if status.code() == Some(TIMED_OUT) { "was stopped, unfinished," } else { "failed" },
+        if has_ended { "failed" } else { "hung, and was stopped" },
         log.display()
     );
     say(&format!("Linux {series} passed in {seconds} s; its log is {}", log.display()));
     Ok(())
+}
+
+/// False if the guest fell silent, and was killed.
+fn wait_while_it_prints(guest: &mut Child, log: &Path) -> Result<bool> {
+    let (mut length, mut last_printed) = (0, Instant::now());
+    while guest.try_wait()?.is_none() {
+        let new_length = fs::metadata(log)?.len();
+        if new_length != length {
+            (length, last_printed) = (new_length, Instant::now());
+        } else if last_printed.elapsed() > LONGEST_SILENCE {
+            guest.kill()?;
+            guest.wait()?;
+            return Ok(false);
+        }
+        thread::sleep(Duration::from_millis(200));
+    }
+    Ok(true)
 }
