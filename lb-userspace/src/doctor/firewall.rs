@@ -17,7 +17,10 @@ const MOST_RULES: u32 = 1_000_000;
 const INWARD: &[&str] = &["prerouting", "input"];
 const OUTWARD: &[&str] = &["output", "postrouting"];
 
-pub struct Firewall(&'static [Value]);
+pub struct Firewall {
+    items: &'static [Value],
+    has_dnat: bool,
+}
 
 /// What is `None` is unknown.
 #[derive(Clone, Copy, Default)]
@@ -91,7 +94,7 @@ impl Firewall {
             let how = "install nftables, and use sudo";
             findings.about("firewall", "nftables").not_checked(why, how);
         });
-        rules.ok().map(Self)
+        rules.ok().map(|items| Self { items, has_dnat: Self::translates() })
     }
 
     /// Whether some rule changes packets' destinations.
@@ -107,7 +110,7 @@ impl Firewall {
     pub fn judge(&self, packet: &Packet, subject: impl Display, findings: &mut Findings) {
         let hooks = if packet.is_leaving { OUTWARD } else { INWARD };
         let families = ["inet", if packet.ipv6 { "ip6" } else { "ip" }];
-        let chains = self.0.iter().map(|item| &item["chain"]).filter(|chain| {
+        let chains = self.items.iter().map(|item| &item["chain"]).filter(|chain| {
             hooks.contains(&text(&chain["hook"])) && families.contains(&text(&chain["family"]))
         });
         let (about, mut doubt) = (findings.about("firewall", subject), None);
@@ -128,7 +131,11 @@ impl Firewall {
                 }
                 _ => None,
             };
-            match (dropper, walk.may_accept) {
+            // After DNAT it has another port, or is forwarded instead.
+            let may_be_led_away =
+                base["hook"] == "input" && packet.destination.is_some() && self.has_dnat;
+            let may_accept = walk.may_accept.or(may_be_led_away.then(|| "a DNAT rule".into()));
+            match (dropper, may_accept) {
                 (Some(dropper), None) => {
                     let rule = packet.rule();
                     let fix =
@@ -266,7 +273,7 @@ impl<'a> Walk<'a> {
     }
 
     fn in_table(&self, kind: &'static str) -> impl Iterator<Item = &'a Value> + use<'a> {
-        let (items, base) = (self.firewall.0.iter().map(move |item| &item[kind]), self.base);
+        let (items, base) = (self.firewall.items.iter().map(move |item| &item[kind]), self.base);
         items.filter(move |it| it["table"] == base["table"] && it["family"] == base["family"])
     }
 }

@@ -13,9 +13,6 @@ fn explain_shows_the_entry_and_the_holders_and_changes_nothing() {
     let explain = |client: &str| -> Value {
         serde_json::from_str(&lb.lodestone(&format!("explain {client} {web}/tcp --json"))).unwrap()
     };
-    for backend in &rig.site.backends {
-        lb_tests::wait_until("the agent holds the VIP", || backend.connect(web).is_ok());
-    }
     let mut connection = http::Connection::open(&rig.site.client, web).unwrap();
     let [holder, other] = match &*connection.backend().unwrap() {
         "b1" => ["10.0.1.101", "10.0.2.102"],

@@ -1,6 +1,7 @@
 //! `doctor`, `explain` and `capture`, on real traffic.
 
 mod capture;
+mod doctor;
 mod explain;
 
 use lb_tests::{Family, Nginx, Process, Site};
@@ -9,7 +10,7 @@ use lb_tests::{Family, Nginx, Process, Site};
 struct Rig {
     daemon: Process,
     agents: Vec<Process>,
-    _servers: Vec<Nginx>,
+    servers: Vec<Nginx>,
     site: Site,
 }
 
@@ -18,13 +19,14 @@ impl Rig {
     fn start(more: &str) -> Self {
         let site = Site::builder().backends(1).routed_backends(1).build();
         let config = site.config(&site.backend_ips(Family::V4), "", more);
-        let rig = Self {
+        let mut rig = Self {
             agents: site.backends.iter().map(|backend| backend.start_agent(&config)).collect(),
-            _servers: site.backends.iter().map(|backend| Nginx::start(backend)).collect(),
+            servers: site.backends.iter().map(|backend| Nginx::start(backend)).collect(),
             daemon: site.balancer().start_balancer(&config),
             site,
         };
-        for backend in &rig.site.backends {
+        for (backend, agent) in rig.site.backends.iter().zip(&mut rig.agents) {
+            agent.wait_for_log("this host is a backend");
             rig.site.balancer().wait_for_state("web", backend.ip.v4, "up");
         }
         rig
