@@ -77,6 +77,13 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
     if to_stdout && io::stdout().is_terminal() {
         return Err(wrong_usage("pcapng is not text; pipe it to `tshark -r -`, or name a file"));
     }
+    let is_one_of_several = super::servers::OUTLET.try_with(|_| ()).is_ok();
+    if is_one_of_several && (arguments.write.is_some() || options.json) {
+        return Err(wrong_usage("--write and --json take one --server at a time"));
+    }
+    if arguments.agent && options.target.is_some() {
+        return Err(wrong_usage("an agent has no API; run this on its host, without --server"));
+    }
     let (stop, stopped) = oneshot::channel::<()>();
     let mut events = open(&arguments, options, stopped).await?;
     let mut file: Option<Box<dyn Write + Send>> = match &arguments.write {

@@ -58,6 +58,13 @@ enum Role {
 
 pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
     let mut findings = Findings::default();
+    if options.target.is_some() {
+        let pool = arguments.pool.unwrap_or_default();
+        ask_daemon(remote::connect(options).await?, pool, &mut findings).await?;
+        let about = findings.about("firewall", "that host");
+        about.not_checked("it cannot be read from here", "run `lodestone doctor` there");
+        return report(&findings, &["balancer"], options);
+    }
     doctor::examine_host(&mut findings);
     let daemon = remote::connect(options).await;
     let has_balancer = match &daemon {
@@ -104,9 +111,13 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
 
     let roles = [(is_balancer, "balancer"), (is_backend, "backend")];
     let roles: Vec<_> = roles.into_iter().filter(|it| it.0).map(|it| it.1).collect();
+    report(&findings, &roles, options)
+}
+
+fn report(findings: &Findings, roles: &[&str], options: &Options) -> Result<()> {
     let faults = findings.with(Outcome::Fault).count();
     let report = json!({ "roles": roles, "faults": faults, "findings": findings.0 });
-    output::report(options, &report, |_| describe(&findings, &roles))?;
+    output::report(options, &report, |_| describe(findings, roles))?;
     if faults > 0 { Err(output::Reported.into()) } else { Ok(()) }
 }
 
