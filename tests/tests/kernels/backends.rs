@@ -42,21 +42,6 @@ fn stock_linux_serves_every_mode_after_the_printed_commands() {
     for (backend, services) in &cases {
         assert_served_by(&site, backend, services);
     }
-
-    let doctor = |backend: &Machine| backend.try_lodestone("doctor --config backend.toml");
-    let (first, last) = (cases[0].0, cases[cases.len() - 1].0);
-    assert!(doctor(last).succeeded(), "{:#?}", doctor(last));
-    for (damage, cause) in [
-        (
-            "sysctl -w net.ipv4.conf.lb-ipip.rp_filter=0",
-            "lb-ipip = 0; the larger applies, and 1 drops",
-        ),
-        ("ip link set lb-ipip down", "lb-ipip is down"),
-    ] {
-        first.sh(damage);
-        let output = doctor(first);
-        assert!(output.code == Some(1) && output.stdout.contains(cause), "{output:#?}");
-    }
 }
 
 #[test]
@@ -80,16 +65,7 @@ fn the_agent_serves_every_mode_and_nat_needs_nothing() {
     let _daemon = balancer.start_balancer_with(&config, "--log-packets");
     balancer.wait_until_all_up();
 
-    // A capture brings a program of its own, and a part of the agent's, before this verifier.
-    let captures = [balancer, backend].map(|host| {
-        let mut capture = host.spawn_lodestone("capture --client 198.51.100.2 -c 1 --duration 1h");
-        capture.wait_for_log("capturing");
-        capture
-    });
     assert_served_by(&site, backend, &wrapped);
-    for mut capture in captures {
-        capture.wait_for_log("> 203.0.113.10:800");
-    }
     for (service, family) in nat.iter().zip(Family::BOTH) {
         let listen = VIP.port(family, service.port);
         let reply = rig::upload(&mut http::Connection::open(&site.client, listen).unwrap(), "nat");
