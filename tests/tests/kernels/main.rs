@@ -5,5 +5,6 @@
 
 mod backends;
 mod bond;
+mod doctor;
 mod rig;
 mod vlan;
