@@ -116,6 +116,8 @@ pub struct Pool {
     /// Like `holders`, for backends that have stopped answering.
     pub silent: Shared<Span>,
     pub scheduler: Shared<u64>,
+    /// Least-connections always compares this backend: the newest, or a sweep's least loaded.
+    pub favourite: Shared<u16>,
 }
 
 /// Values of [`Pool::scheduler`].
@@ -160,9 +162,11 @@ impl Backend {
         self.0 & u64::from(flag) << 8 != 0
     }
 
+    /// What least-connections compares: connections for its weight, were it given one more.
     #[inline(always)]
-    pub fn weight(self) -> u16 {
-        (self.0 >> 16) as u16
+    pub fn load(self, connections: u64) -> u32 {
+        let weight = ((self.0 >> 16) as u16).max(1);
+        (((connections + 1) << 22) / u64::from(weight)).min(u64::from(u32::MAX - 1)) as u32
     }
 
     /// Zero if the number is not in use.

@@ -3,7 +3,7 @@
 use aya_ebpf::{bindings::xdp_md, helpers::bpf_get_prandom_u32, programs::XdpContext};
 use lb_common::{
     hash::slot,
-    maps::{BACKEND_CAPACITY, Backend, POOL_CAPACITY, Span, UNSETTLED, scheduler, short_hash},
+    maps::{BACKEND_CAPACITY, Backend, POOL_CAPACITY, Pool, UNSETTLED, scheduler, short_hash},
     packet::choice,
     wire::protocol,
 };
@@ -39,15 +39,15 @@ pub fn by_scheduler(job: Job) {
             let cell = maps::read_cell(table.start() + slot(random(), table.len()));
             packet.backend = cell & !UNSETTLED;
         }
-        scheduler::LEAST_CONNECTIONS => least_connections(job, pool.turns.get()),
+        scheduler::LEAST_CONNECTIONS => least_connections(job, pool),
         _ => return,
     }
     packet.choice = choice::SCHEDULER;
 }
 
 #[inline(never)]
-fn least_connections(job: Job, members: Span) {
-    let packet = job.packet();
+fn least_connections(job: Job, pool: &Pool) {
+    let (packet, members) = (job.packet(), pool.turns.get());
     let start = slot(random(), members.len());
     packet.best = u32::MAX;
     for step in 0..COMPARED {
@@ -56,6 +56,11 @@ fn least_connections(job: Job, members: Span) {
         }
         compare(job, maps::read_cell(members.start() + (start + step) % members.len()));
     }
+    let favourite = pool.favourite.get();
+    let backend = maps::backend(job.control, favourite);
+    if backend.has(Backend::TAKES_NEW) && backend.pool() == packet.pool {
+        compare(job, favourite);
+    }
 }
 
 /// Takes `number` if it would be the least loaded so far with one more connection.
@@ -63,8 +68,7 @@ fn least_connections(job: Job, members: Span) {
 fn compare(job: Job, number: u16) {
     let packet = job.packet();
     let connections = job.control.connections[usize::from(number) % BACKEND_CAPACITY].get();
-    let weight = maps::backend(job.control, number).weight().max(1);
-    let load = (((connections + 1) << 22) / u64::from(weight)).min(u64::from(u32::MAX - 1)) as u32;
+    let load = maps::backend(job.control, number).load(connections);
     if load < packet.best {
         (packet.backend, packet.best) = (number, load);
     }

@@ -93,13 +93,24 @@ impl Sweep {
 
         let control = maps.control();
         let mut pools: HashMap<_, HashMap<_, _>> = HashMap::new();
+        let mut least_loaded = HashMap::new();
         for ((pool, endpoint), number, correction) in self.members {
-            let (number, tally) = (usize::from(number), tallies[usize::from(number)]);
-            if control.backends[number].get().has(Backend::COUNTED) {
-                let connections = tally.connections().saturating_add_signed(correction);
-                control.connections[number].set(connections + tally.flows.udp);
+            let (index, tally) = (usize::from(number), tallies[usize::from(number)]);
+            let backend = control.backends[index].get();
+            if backend.has(Backend::COUNTED) {
+                let connections =
+                    tally.connections().saturating_add_signed(correction) + tally.flows.udp;
+                control.connections[index].set(connections);
+                if backend.has(Backend::TAKES_NEW) {
+                    let candidate = (backend.load(connections), number);
+                    let least = least_loaded.entry(backend.pool()).or_insert(candidate);
+                    *least = candidate.min(*least);
+                }
             }
             pools.entry(pool).or_default().insert(endpoint, tally);
+        }
+        for (pool, (_, number)) in least_loaded {
+            control.pools[usize::from(pool)].favourite.set(number);
         }
         Census { pools, cleared: self.retired, is_complete: true }
     }

@@ -60,7 +60,7 @@ fn least_connections_finds_a_new_backend_in_a_large_pool() {
     let mut rig = Rig::new(&weighted("least-connections", &[1; 40]));
     rig.connect(80, 0..800);
     rig.configure(&weighted("least-connections", &[1; 41]));
-    assert!(count(&rig.connect(80, 800..900), 41) >= 15);
+    assert_eq!(count(&rig.connect(80, 800..815), 41), 15);
 }
 
 #[test]

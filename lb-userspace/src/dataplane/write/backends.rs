@@ -67,6 +67,9 @@ impl WrittenBackend {
         if state != former {
             control.backends[index].set(state);
         }
+        if state.has(Backend::TAKES_NEW) && !former.has(Backend::TAKES_NEW) {
+            control.pools[usize::from(pool)].favourite.set(self.number);
+        }
         if is_flipping && former.pool() != 0 {
             self.flipped = pen.maps.grace.mark();
         }
