@@ -50,7 +50,7 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         options: Vec<String>,
     },
-    /// Time a packet through the XDP program, or with `proxy` the HTTP tier; see their `--help`
+    /// Time a packet through the XDP program, or else `control`, `paths`, `soak` or `proxy`
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(allow_hyphen_values = true)]
@@ -105,22 +105,27 @@ fn perform(task: Task) -> Result<()> {
             let failover = build("--example failover", "examples/failover")?;
             hand_over(root_runner()?.args(["nice", "-n", "-20"]).arg(failover).args(options))
         }
-        Task::Bench { options } if options.first().is_some_and(|word| word == "proxy") => {
-            setup::for_proxy_benchmark()?;
-            let bench = build("--example proxy-bench", "examples/proxy-bench")?;
-            run(&mut cargo("build --release --bin lodestone"))?;
-            let release = env::current_exe()?.with_file_name("../release/lodestone");
-            let mut command = root_runner()?;
-            command.args(["nice", "-n", "-20"]).arg(bench).arg("--binary").arg(release);
-            hand_over(command.args(&options[1..]))
-        }
-        Task::Bench { options } => {
-            setup::for_benchmark()?;
-            let bench = build("--example bench", "examples/bench")?;
-            // Time that other processes took would be counted as the packets'.
-            hand_over(root_runner()?.args(["nice", "-n", "-20"]).arg(bench).args(options))
-        }
+        Task::Bench { options } => bench(&options),
     }
+}
+
+fn bench(options: &[String]) -> Result<()> {
+    // Time that other processes took would be counted as the product's.
+    let mut command = root_runner()?;
+    command.args(["nice", "-n", "-20"]);
+    match options.first().map(String::as_str) {
+        Some("proxy") => {
+            setup::for_whole_benchmarks()?;
+            command.arg(build("--example proxy-bench", "examples/proxy-bench")?);
+            return hand_over(command.arg("--binary").arg(package::binary()?).args(&options[1..]));
+        }
+        Some("control" | "paths" | "soak") => {
+            setup::for_whole_benchmarks()?;
+            command.arg("env").arg(format!("LAB_LODESTONE={}", package::binary()?.display()));
+        }
+        _ => setup::for_benchmark()?,
+    }
+    hand_over(command.arg(build("--example bench", "examples/bench")?).args(options))
 }
 
 /// The dev profile serves the benchmark too: it times only eBPF, which is always optimised.

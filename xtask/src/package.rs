@@ -10,16 +10,21 @@ use xtask::deb;
 
 use crate::shell::{cargo, cargo_as_root, run, say};
 
-/// Returns the static binary, which lies beside the .deb.
-pub fn build() -> Result<PathBuf> {
+/// Builds the static binary that users get.
+pub fn binary() -> Result<PathBuf> {
     say("Building a static binary");
     // Only the last link differs, so this shares its work with other release builds.
     run(cargo("rustc --locked --release --package lb-userspace --bin lodestone --")
         .args(["-Ctarget-feature=+crt-static", "-Cstrip=symbols"]))?;
-    let folder = target()?.join("package");
+    Ok(target()?.join("release/lodestone"))
+}
+
+/// Returns the copy of the binary that lies beside the .deb.
+pub fn build() -> Result<PathBuf> {
+    let (built, folder) = (binary()?, target()?.join("package"));
     let binary = folder.join("lodestone");
     fs::create_dir_all(&folder)?;
-    fs::copy(target()?.join("release/lodestone"), &binary)?;
+    fs::copy(built, &binary)?;
     let package = deb::build(&binary, &folder, "xz")?;
     say(&format!("Built {} and {}", binary.display(), package.display()));
     Ok(binary)

@@ -65,7 +65,7 @@ pub fn for_package() -> Result<()> {
     packages(&[("dpkg-deb", "dpkg")])
 }
 
-pub fn for_proxy_benchmark() -> Result<()> {
+pub fn for_whole_benchmarks() -> Result<()> {
     ebpf_toolchain()?;
     packages(&[LAB_TOOLS, DEMO_TOOLS, HTTP_TOOLS, &[("haproxy", "haproxy")]].concat())
 }

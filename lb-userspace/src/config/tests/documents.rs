@@ -16,7 +16,10 @@ fn every_config_in_the_docs_is_valid() {
             let table: toml::Table =
                 block.parse().unwrap_or_else(|error| panic!("{page:?}: {error}"));
             let name = format!("a block in {page:?}");
-            if table.get("node").is_some_and(|node| node.get("interfaces").is_some()) {
+            let has_tier = ["http", "dns"].iter().any(|tier| table.contains_key(*tier));
+            if table.get("node").is_some_and(|node| node.get("interfaces").is_some())
+                || has_tier && table.contains_key("pool")
+            {
                 parse(&name, block).unwrap_or_else(|error| panic!("{error}"));
                 whole += 1;
             } else if table.keys().eq(["pool"]) {
