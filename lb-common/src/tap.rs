@@ -83,8 +83,9 @@ pub struct TappedHeader {
     pub time: u64,
     /// The index of the interface that it came by.
     pub receiver: u32,
-    /// Of the whole frame, and of the copy.
+    /// Of the whole frame.
     pub length: u32,
+    /// The program's own note of how much waits to be sent.
     pub copied: u32,
     /// The balancer's numbers; zero for none.
     pub service: u16,

@@ -41,6 +41,7 @@ pub fn keep(receiver: u32, length: u32, load: impl FnOnce(*mut u8, u32) -> bool)
     let (Some(orders), Some(Tapped { header, frame })) = (TAP_ORDERS.get(0), scratch()) else {
         return false;
     };
+    header.copied = 0;
     // SAFETY: the helper takes nothing and cannot fail.
     let (now, until) = (unsafe { bpf_ktime_get_ns() }, orders.until.get());
     if now > until {
@@ -48,20 +49,26 @@ pub fn keep(receiver: u32, length: u32, load: impl FnOnce(*mut u8, u32) -> bool)
         return false;
     }
     let copied = length.min(orders.snap_length.get());
-    (header.time, header.receiver, header.length, header.copied) = (now, receiver, length, copied);
+    (header.time, header.receiver, header.length) = (now, receiver, length);
     // One less, then one more: every verifier then sees that the length is not zero.
     let last = opaque_word((copied as usize).wrapping_sub(1));
-    last < MAX_SNAP && load(frame.as_mut_ptr(), (last + 1) as u32)
+    let is_kept = last < MAX_SNAP && load(frame.as_mut_ptr(), (last + 1) as u32);
+    if is_kept {
+        header.copied = copied;
+    }
+    is_kept
 }
 
-/// Sends the frame that was kept, if it is wanted. `flow` is from client to VIP.
+/// Sends the frame that was kept, if there is one and it is wanted. `flow` is from client to VIP.
 #[inline(always)]
 pub fn send(flow: &Flow, reason: u8, service: u16, backend: u16) {
     let (Some(orders), Some(tapped)) = (TAP_ORDERS.get(0), scratch()) else { return };
+    let copied = core::mem::take(&mut tapped.header.copied);
     // SAFETY: plain data, which the reader writes before it takes the lease.
     let (client, destination) =
         unsafe { (&*orders.client.as_ptr(), &*orders.destination.as_ptr()) };
-    let is_wanted = orders.reasons.get() >> (usize::from(reason) % REASON_CAPACITY) & 1 != 0
+    let is_wanted = copied != 0
+        && orders.reasons.get() >> (usize::from(reason) % REASON_CAPACITY) & 1 != 0
         && (orders.service.get() == 0 || orders.service.get() == service.into())
         && orders.backends[opaque(backend.into()) as usize % BACKEND_CAPACITY].get() != 0
         && End::both_match(client, destination, flow);
@@ -80,7 +87,7 @@ pub fn send(flow: &Flow, reason: u8, service: u16, backend: u16) {
         // Another CPU came between. Its payment stands beside this one.
         orders.paid_until.set(next + orders.interval.get());
     }
-    let copied = opaque_word(header.copied as usize);
+    let copied = opaque_word(copied as usize);
     if copied > MAX_SNAP {
         return;
     }

@@ -23,9 +23,12 @@ lb_ebpf::program_preamble!();
 
 #[classifier]
 fn lodestone_in(ctx: TcContext) -> i32 {
-    let is_kept = tap::is_on() && tapped::keep(&ctx);
+    // Asked twice, because the verifier would check `receive` once for each remembered answer.
+    if tap::is_on() {
+        tapped::keep(&ctx);
+    }
     let reason = ingress::receive(&ctx);
-    if is_kept {
+    if tap::is_on() {
         tapped::send(reason);
     }
     maps::count(reason);

@@ -9,17 +9,17 @@ use crate::{
     packet, tap,
 };
 
-/// Copies the frame before anything changes it. False if the capture has ended.
+/// Copies the frame before anything changes it.
 #[inline(never)]
-pub fn keep(ctx: &TcContext) -> bool {
-    let Some(scratch) = maps::scratch(Direction::Ingress) else { return false };
+pub fn keep(ctx: &TcContext) {
+    let Some(scratch) = maps::scratch(Direction::Ingress) else { return };
     // A packet that stops early would show what the last one left behind.
     copy(&mut scratch.flow, &Flow::default());
     copy(&mut scratch.outer.flow, &Flow::default());
     tap::keep(packet::buffer(ctx).ifindex, ctx.len(), |to, length| {
         // SAFETY: `to` has room for `length` bytes.
         unsafe { bpf_skb_load_bytes(ctx.skb.skb.cast(), 0, to.cast(), length) == 0 }
-    })
+    });
 }
 
 #[inline(never)]

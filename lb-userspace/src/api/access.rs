@@ -14,7 +14,7 @@ const ADMIN_UNIT: &str = "lodestone-admin";
 
 /// Any call that is not listed needs an admin.
 const READ_ONLY: &[&str] =
-    &["GetStatus", "GetReadiness", "Events", "WaitIdle", "Explain", "Watch", "Pick"];
+    &["GetStatus", "GetReadiness", "Events", "WaitIdle", "Explain", "Examine", "Watch", "Pick"];
 const READ_ONLY_SERVICES: &[&str] = &[
     "grpc.health.v1.Health",
     "grpc.reflection.v1.ServerReflection",
