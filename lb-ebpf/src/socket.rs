@@ -2,8 +2,11 @@
 
 use aya_ebpf::{
     EbpfContext,
-    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV, BPF_TCP_TIME_WAIT},
-    helpers::{bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie},
+    bindings::{
+        BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, BPF_TCP_NEW_SYN_RECV, BPF_TCP_TIME_WAIT, bpf_sock,
+    },
+    helpers::{bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_check_syncookie, bpf_tcp_sock},
+    programs::TcContext,
 };
 use lb_common::{agent::Promise, hash::Flow};
 
@@ -19,6 +22,9 @@ pub enum Socket {
     HalfOpen,
     /// Established or closing.
     Connected,
+    /// The same, but left by an earlier connection with these ports: it sent nothing like what
+    /// the segment acknowledges.
+    Abandoned,
     /// Also a socket that its owner has closed, and that waits for the client's FIN.
     TimeWait,
 }
@@ -32,6 +38,35 @@ impl Socket {
     /// `flow` runs from client to VIP. `segment` matters only for SYN cookies.
     #[inline(always)]
     pub fn find(ctx: &impl EbpfContext, flow: &Flow, segment: &Segment) -> Self {
+        Self::look_up(ctx, flow, segment, |_| Self::Connected)
+    }
+
+    /// Also tells [`Socket::Abandoned`], which only a TC program can.
+    #[inline(always)]
+    pub fn find_exactly(ctx: &TcContext, flow: &Flow, segment: &Segment) -> Self {
+        // An acknowledgement may be overtaken by later ones, or itself overtake the note of
+        // what was sent.
+        const BEHIND: u32 = 4 << 20;
+        const AHEAD: u32 = 1 << 20;
+        Self::look_up(ctx, flow, segment, |socket| {
+            // SAFETY: the socket is held, and the helper gives null unless it is a full one.
+            let Some(state) = (unsafe { bpf_tcp_sock(socket).as_ref() }) else {
+                return Self::Connected;
+            };
+            let oldest = state.snd_una.wrapping_sub(BEHIND);
+            let span = state.snd_nxt.wrapping_add(AHEAD).wrapping_sub(oldest);
+            let fits = segment.acknowledgement().wrapping_sub(oldest) <= span;
+            if fits || !segment.has(tcp::ACK) { Self::Connected } else { Self::Abandoned }
+        })
+    }
+
+    #[inline(always)]
+    fn look_up(
+        ctx: &impl EbpfContext,
+        flow: &Flow,
+        segment: &Segment,
+        judge_connected: impl FnOnce(*mut bpf_sock) -> Self,
+    ) -> Self {
         // An IP header as far as the cookie check reads it, then the ports: so it ends in the
         // tuple that the look-up takes.
         let mut words = [0_u32; 11];
@@ -79,7 +114,7 @@ impl Socket {
                 }
                 BPF_TCP_NEW_SYN_RECV => Self::HalfOpen,
                 BPF_TCP_TIME_WAIT => Self::TimeWait,
-                _ => Self::Connected,
+                _ => judge_connected(socket),
             };
             bpf_sk_release(socket.cast());
             found
@@ -103,7 +138,7 @@ impl Socket {
             (Self::Connected | Self::Cookie, _) | (Self::HalfOpen, None) => true,
             (_, Some(fits)) => fits,
             (Self::TimeWait, None) => segment.has(tcp::FIN | tcp::RST),
-            (Self::Absent | Self::Listener, None) => false,
+            (Self::Absent | Self::Listener | Self::Abandoned, None) => false,
         }
     }
 }

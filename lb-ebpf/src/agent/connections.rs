@@ -25,7 +25,7 @@ pub fn receive(ctx: &TcContext, flow: &Flow, segment: &Segment) -> bool {
     if tcp::opens(segment.flags()) {
         return true;
     }
-    let socket = Socket::find(ctx, flow, segment);
+    let socket = Socket::find_exactly(ctx, flow, segment);
     if matches!(socket, Socket::Connected | Socket::Cookie) || follow_client(flow, segment) {
         return true;
     }

@@ -278,7 +278,7 @@ fn missed_for(ctx: *mut xdp_md, job: Job, misses_now: bool) -> Option<u32> {
     if miss >> 32 == hash >> 32 && age <= FORGOTTEN_AFTER_SECONDS {
         return Some(age);
     }
-    if misses_now {
+    if misses_now && job.may_write() {
         cell.set(hash >> 32 << 32 | u64::from(packet.now));
     }
     None
