@@ -3,6 +3,7 @@
 //! A [`Lab`] holds [`Host`]s that have no route out. [`Site`] wires the usual ones together.
 //! Everything needs root, and panics with the cause when it fails, as a test should.
 
+pub mod chaos;
 pub mod fleet;
 mod host;
 pub mod http;

@@ -34,6 +34,12 @@ pub fn syn(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
     packet
 }
 
+pub fn ack(from: SocketAddr, to: SocketAddr, number: u32) -> Vec<u8> {
+    let (builder, mut packet) = (ip(from, to).tcp(from.port(), to.port(), 1, 1024), Vec::new());
+    builder.ack(number).write(&mut packet, &[]).expect("a small packet");
+    packet
+}
+
 /// A UDP datagram, in fragments that are as big as an MTU of 1500 allows.
 pub fn fragments(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<Vec<u8>> {
     const PIECE: usize = 1448;

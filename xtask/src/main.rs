@@ -50,6 +50,12 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         options: Vec<String>,
     },
+    /// Break everything around 10,000 connections, and count those lost; `chaos --help` has the options
+    #[command(disable_help_flag = true)]
+    Chaos {
+        #[arg(allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
     /// Time a packet through the XDP program, or else `control`, `paths`, `soak` or `proxy`
     #[command(disable_help_flag = true)]
     Bench {
@@ -104,6 +110,11 @@ fn perform(task: Task) -> Result<()> {
             setup::for_failover()?;
             let failover = build("--example failover", "examples/failover")?;
             hand_over(root_runner()?.args(["nice", "-n", "-20"]).arg(failover).args(options))
+        }
+        Task::Chaos { options } => {
+            setup::for_demo()?;
+            let chaos = build("--example chaos", "examples/chaos")?;
+            hand_over(root_runner()?.arg(chaos).args(options))
         }
         Task::Bench { options } => bench(&options),
     }

@@ -4,11 +4,11 @@ const BUSY: Flows = Flows { tcp: 3, udp: 2 };
 const IDLE: Flows = Flows { tcp: 0, udp: 0 };
 
 impl Rig {
-    fn drain(&mut self, number: usize, seconds: u32) -> Changes {
+    pub(super) fn drain(&mut self, number: usize, seconds: u32) -> Changes {
         self.input(|pool, now| pool.drain(endpoint(number), now + seconds * SECOND, now))
     }
 
-    fn sweep(&mut self, flows: Flows) -> Changes {
+    pub(super) fn sweep(&mut self, flows: Flows) -> Changes {
         self.now += SECOND;
         self.input(|pool, now| pool.count_flows(now, |_| flows))
     }

@@ -1,3 +1,4 @@
+mod agent;
 mod drain;
 mod feedback;
 mod health;
