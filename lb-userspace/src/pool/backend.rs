@@ -284,7 +284,7 @@ impl Backend {
         let may_hold = match (self.agent.state, &self.agent.report) {
             (AgentState::Unasked, _) => false,
             (AgentState::Awaited | AgentState::Reporting, _) => true,
-            _ if self.no_road.is_none() && self.keeps_tcp() => true,
+            _ if self.no_road.is_none() && self.current_treatment(false).keeps_tcp => true,
             (_, last) => last.as_ref().is_some_and(|it| it.connections > 0 || it.taken <= since),
         };
         may_hold && self.watched_until.is_some_and(|until| now < until)
