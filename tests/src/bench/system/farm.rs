@@ -12,6 +12,7 @@ use lodestone::api::{self, Client, proto::GetStatusRequest};
 
 /// Each plays a twelfth of the backends, which keeps an agent under its limit on subscribers.
 const HOSTS: usize = 12;
+const SPARE_POOLS: usize = 10;
 pub const POOL_SIZE: usize = 10;
 pub const METRICS: &str = "127.0.0.1:9464";
 
@@ -39,7 +40,15 @@ impl Farm {
         }
         for (number, host) in site.backends.iter().enumerate() {
             let block = format!("10.{}.0.0/16", 64 + number);
-            host.sh(&format!("ip route add local {block} dev lo"));
+            // The first pools have spare addresses, for backends that are added.
+            let numbers = |pool| 1..=if pool < SPARE_POOLS { u8::MAX } else { POOL_SIZE as u8 };
+            let own = (number..pools).step_by(HOSTS);
+            let own = own.flat_map(|pool| numbers(pool).map(move |n| backend(pool, n)));
+            host.write(
+                "addresses",
+                own.map(|ip| format!("address add {ip} dev lo\n")).collect::<String>(),
+            );
+            host.sh("ip -batch addresses");
             site.balancer().sh(&format!("ip route add {block} via {}", host.ip.v4));
         }
         site.router.sh(&format!("ip route add 198.18.0.0/16 via {}", site.balancer().ip.v4));

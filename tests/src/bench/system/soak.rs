@@ -115,7 +115,7 @@ fn highest_backend_number(balancer: &Host) -> Result<usize> {
             .enumerate()
             .filter(|(_, words)| words[3] != 0)
             .map(|(number, _)| number)
-            .last()
+            .max()
             .context("no backends")
     };
     // The register is too big for a thread's usual stack.
