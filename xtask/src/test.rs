@@ -56,8 +56,8 @@ pub fn run_tests(filter: Option<&str>) -> Result<()> {
     let mut commands = Vec::new();
     for file in fs::read_dir("tests/tests")? {
         if let Some(program) = file?.path().file_stem().filter(|name| *name != GUESTS_ONLY) {
-            let mut command = cargo_as_root("test --workspace --test")?;
-            command.arg(program).args(filter).args(["--", LAB_THREADS]);
+            let mut command = cargo_as_root("test --workspace")?;
+            command.arg("--test").arg(program).args(filter).args(["--", LAB_THREADS]);
             commands.push((program.display().to_string(), command));
         }
     }
