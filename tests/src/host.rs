@@ -140,12 +140,12 @@ impl Host {
     }
 
     pub fn listen(&self, address: SocketAddr) -> TcpListener {
-        self.run(|| TcpListener::bind(address)).expect("a free TCP address")
+        self.run(|| bind_when_free(|| TcpListener::bind(address)))
     }
 
     /// Binds a UDP socket, with the lab's deadline on every read.
     pub fn udp(&self, address: SocketAddr) -> UdpSocket {
-        let socket = self.open(|| UdpSocket::bind(address)).expect("a free UDP address");
+        let socket = self.open(|| bind_when_free(|| UdpSocket::bind(address)));
         socket.set_read_timeout(Some(DEADLINE)).expect("a timeout");
         socket
     }
@@ -228,6 +228,14 @@ struct Namespaces {
     network: File,
     mounts: File,
     lab: Lab,
+}
+
+/// A socket that was just closed lives on while another test's thread is between fork and exec.
+fn bind_when_free<T>(bind: impl Fn() -> io::Result<T>) -> T {
+    let is_settled = |bound: &io::Result<T>| {
+        !bound.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    };
+    crate::wait_for("the address is free", || Some(bind()).filter(is_settled)).expect("a socket")
 }
 
 fn new_namespaces() -> io::Result<(File, File)> {

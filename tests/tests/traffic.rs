@@ -333,7 +333,9 @@ fn ctrl_c_undoes_everything() {
 
 /// The demo, with its lab's folder inside `temp`.
 fn demo(temp: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_demo"));
+    // A test run in the background would pass on that it ignores Ctrl-C.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", env!("CARGO_BIN_EXE_demo")]);
     command.env("TMPDIR", temp);
     command
 }

@@ -139,8 +139,11 @@ fn a_client_address_keeps_its_backend_across_pool_changes_for_the_set_time() {
         // Asking by a connection would renew it.
         let sources = (128..138).map(|last| format!("198.51.100.{last}"));
         let mut answers =
-            sources.map(|it| rig.lb().lodestone(&format!("explain {it} {}/tcp", web(1))));
-        answers.any(|answer| answer.contains(&b(3).to_string()))
+            sources.map(|it| rig.lb().lodestone(&format!("explain --json {it} {}/tcp", web(1))));
+        answers.any(|answer| {
+            serde_json::from_str::<serde_json::Value>(&answer).unwrap()["backend"]
+                == b(3).to_string()
+        })
     });
     assert!(homes(1).contains(&"b3".into()));
     for number in [0, 2] {
