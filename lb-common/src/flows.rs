@@ -99,6 +99,12 @@ pub struct Register {
     pub uses: [Shared<[u64; 2]>; 1 << 16],
 }
 
+impl Register {
+    pub fn uses(&self) -> impl Iterator<Item = [u64; 2]> {
+        self.uses.iter().map(Shared::get).take_while(|&pair| pair != [0, 0])
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct Identity {

@@ -163,6 +163,9 @@ async fn pick_follows_the_scheduler_and_fails_when_nobody_is_usable() {
     api.set_backends(SetBackendsRequest { allow_empty: true, ..set(&[]) }).await.unwrap();
     let nobody = api.pick(PickRequest { pool: "web".into(), key: String::new() }).await;
     assert_refused(nobody, Code::Unavailable, "web");
+    lb_tests::wait_until("the removed backends are idle", || {
+        !site.balancer().try_lodestone("ready").succeeded()
+    });
     let readiness = api.get_readiness(GetReadinessRequest::default()).await.unwrap().into_inner();
     assert_eq!(readiness.reasons, ["service web: pool web has no backends"]);
 }

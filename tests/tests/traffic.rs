@@ -395,3 +395,47 @@ fn a_kept_demo_serves_until_it_is_ended_as_it_says() {
     assert!(page.ends_with(" 198.51.100.2\n"), "{page:?}");
     wait_until_lab_is_gone(temp.path());
 }
+
+#[test]
+fn the_vip_stays_while_the_last_backend_finishes_and_a_mode_change_is_refused() {
+    let site = Site::builder().backends(1).build();
+    let config = site.config(&site.backend_ips(V4), "announce = 'address'", "");
+    let running = Running::start(site, &config);
+    let (site, balancer) = (&running.site, running.site.balancer());
+    let mut held = Connection::open(&site.client, web(V4)).unwrap();
+    held.backend().unwrap();
+    let holds_vip = || balancer.sh("ip address show dev eth0").contains(&VIP.v4.to_string());
+
+    balancer.write("generic.toml", config.replace("[node]", "[node]\nxdp_mode = 'generic'"));
+    let (program, refusal) =
+        (balancer.xdp_program("eth0"), balancer.try_lodestone("apply generic.toml"));
+    assert!(refusal.stderr.contains("lodestone detach"), "{refusal:?}");
+    assert_eq!(balancer.xdp_program("eth0"), program);
+
+    balancer.lodestone(&format!("backend remove web {}", site.backends[0].ip.v4));
+    balancer.lodestone("ready");
+    held.backend().unwrap();
+    assert!(holds_vip());
+    drop(held);
+    wait_until("the VIP is withdrawn", || !holds_vip());
+}
+
+#[test]
+fn an_upgrade_still_asks_the_agents_of_a_pool_that_its_service_has_left() {
+    let site = Site::builder().backends(2).build();
+    let ips = site.backend_ips(V4);
+    let blue = site.config(&ips[..1], "", "")
+        + &format!("[pool.green]\nbackends = ['{}']\ncheck = 'none'\n", ips[1]);
+    let running = Running::start(site, &blue);
+    let balancer = running.site.balancer();
+    let mut held = Connection::open(&running.site.client, web(V4)).unwrap();
+    assert_eq!(held.backend().unwrap(), "b1");
+
+    balancer.write("green.toml", blue.replace("pool = \"web\"", "pool = 'green'"));
+    balancer.lodestone("apply green.toml");
+    balancer.lodestone("upgrade");
+    balancer.wait_for_status("the former pool's agent reports", |status| {
+        status.backend("web", ips[0]).is_some_and(|backend| backend["agent"]["connections"] == 1)
+    });
+    assert_eq!(held.backend().unwrap(), "b1");
+}

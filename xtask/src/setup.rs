@@ -83,6 +83,7 @@ pub fn for_failover() -> Result<()> {
 pub fn for_tests() -> Result<()> {
     ebpf_toolchain()?;
     packages(&[LAB_TOOLS, DEMO_TOOLS, HTTP_TOOLS, TEST_TOOLS, ROUTING_TOOLS].concat())?;
+    packages(&[(crate::vm::KEYRING, "debian-archive-keyring")])?;
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !succeeds(&format!("cargo {subcommand} --version")) {
             say(&format!("Installing {component} with rustup"));

@@ -98,9 +98,9 @@ impl<T: Tier> Daemon<T> {
         tier.configure(desired.config());
         let mut pools = Pools::new(tier.route(), desired.config());
         pools.follow_config(&mut desired, &tier, now);
-        if tier.takes_over() {
+        if tier.takes_over() && !memory.pools.is_empty() {
             pools.recall(memory.pools, now);
-        } else if tier.hands_off() {
+        } else if tier.takes_over() || tier.hands_off() {
             pools.recall_removed(memory.pools, &desired, now);
         }
         // Swapping the program in before the roads are known would lose packets.

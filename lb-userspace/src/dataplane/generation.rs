@@ -82,7 +82,7 @@ impl Capacity {
         Self { cells: 64, backends: 1, services: 1, flow_buckets: 1, sessions: None };
 
     /// With room to grow, so that few changes need a new generation.
-    pub fn for_plan(plan: &Plan, node: &Node, numbering: &Numbering) -> Self {
+    pub fn for_plan(plan: &Plan, node: &Node, numbering: &Numbering, adopted: usize) -> Self {
         const SPARE_CELLS: usize = 4 << 20;
         let cells = write::cells_needed(plan);
         let backends: usize = plan.pools.values().map(|pool| pool.backends.len()).sum();
@@ -91,7 +91,11 @@ impl Capacity {
         };
         Self {
             cells: (cells + cells / 4 + SPARE_CELLS).min(u32::MAX as usize) as u32,
-            backends: room(numbering.backends.end().into(), backends, BACKEND_CAPACITY),
+            backends: room(
+                adopted.max(numbering.backends.end().into()),
+                backends,
+                BACKEND_CAPACITY,
+            ),
             services: room(numbering.services.end().into(), plan.services.len(), SERVICE_CAPACITY),
             flow_buckets: buckets_for(node.max_flows),
             // A flow tries only some places, so the table must not fill up. Each size is a

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     programs::{
         ProgramError, Xdp,
@@ -33,6 +33,7 @@ pub struct Links {
 
 impl Links {
     pub fn adopt(folder: PathBuf, mode: XdpMode) -> Result<Self> {
+        check_mode(&folder, mode)?;
         let found_some = !pinned_in(&folder)?.is_empty();
         Ok(Self { folder, mode, ours: None, found_some })
     }
@@ -67,16 +68,11 @@ impl Links {
     pub fn attach(&mut self, program: &mut Xdp, host: &Host) -> Result<()> {
         let devices: BTreeSet<&Device> = host.interfaces.iter().map(|it| &it.device).collect();
         let wanted = self.names(host);
-        let (kept, stale): (Vec<_>, Vec<_>) =
-            pinned_in(&self.folder)?.into_iter().partition(|name| wanted.contains(name));
+        let kept = pinned_in(&self.folder)?;
 
         // New links first, and unpinned: if a driver refuses, they vanish and nothing has changed.
         let mut new_links = Vec::new();
         for &device in devices.iter().filter(|device| !kept.contains(&self.name(device))) {
-            // A device takes one mode at a time.
-            for other_mode in stale.iter().filter(|name| name.starts_with(&prefix(device))) {
-                detach(&self.folder.join(other_mode))?;
-            }
             new_links.push((device, self.create(program, device)?));
         }
         for &device in devices.iter().filter(|device| kept.contains(&self.name(device))) {
@@ -120,7 +116,7 @@ impl Links {
     }
 
     fn name(&self, device: &Device) -> String {
-        prefix(device) + self.mode.name()
+        format!("link-{}-{}", device.index, self.mode.name())
     }
 }
 
@@ -133,8 +129,14 @@ pub fn detach_all(folder: &Path) -> Result<()> {
     pinned_in(folder)?.iter().try_for_each(|name| detach(&folder.join(name)))
 }
 
-fn prefix(device: &Device) -> String {
-    format!("link-{}-", device.index)
+/// A device takes one mode at a time, so a driver that refused the new one would be left with none.
+pub fn check_mode(folder: &Path, mode: XdpMode) -> Result<()> {
+    ensure!(
+        pinned_in(folder)?.iter().all(|name| name.ends_with(mode.name())),
+        "node.xdp_mode cannot become {mode} while the program is attached in the other mode. \
+         Forwarding goes on as it is; to change the mode, run `lodestone detach` and start again"
+    );
+    Ok(())
 }
 
 /// False if the link has lost its device.

@@ -109,10 +109,11 @@ impl Dataplane {
         self.pinned.finish_migration(&live.generation.maps, self.replay.now()?)
     }
 
-    /// Changes the table sizes, timeouts or XDP mode, by way of a new generation.
+    /// Changes the table sizes or timeouts, by way of a new generation.
     pub fn reconfigure(&mut self, node: &Node, plan: &Plan) -> Result<()> {
-        let former = std::mem::replace(&mut self.settings.node, node.clone());
+        links::check_mode(&pinned::folder(&self.settings.pin_dir), node.xdp_mode)?;
         self.links.set_mode(node.xdp_mode);
+        let former = std::mem::replace(&mut self.settings.node, node.clone());
         self.load_generation(plan).inspect_err(|_| {
             self.links.set_mode(former.xdp_mode);
             self.settings.node = former;
@@ -124,6 +125,14 @@ impl Dataplane {
         if let Some(live) = &mut self.live {
             live.generation.follow_local_agent(&self.settings);
         }
+    }
+
+    /// Whether, by what an earlier daemon pinned, a pool may hold a service's flows.
+    pub fn inherited_uses(&self) -> Result<impl Fn(&str, &str) -> bool + use<>> {
+        let uses = self.pinned.uses()?;
+        Ok(move |service: &str, pool: &str| {
+            uses.contains(&[service, pool].map(numbering::name_hash))
+        })
     }
 
     pub fn is_attached(&self) -> bool {
@@ -173,7 +182,8 @@ impl Dataplane {
 
     fn load_generation(&mut self, plan: &Plan) -> Result<()> {
         let mut numbering = self.numbering.write().expect("no writer panics");
-        let capacity = Capacity::for_plan(plan, &self.settings.node, &numbering);
+        let adopted = self.pinned.backend_numbers_used()?;
+        let capacity = Capacity::for_plan(plan, &self.settings.node, &numbering, adopted);
         let mut generation = Generation::load(&self.settings, capacity, Some(&mut self.pinned))?;
         if self.live.is_none() {
             numbering.adopt(&generation.maps);
@@ -207,6 +217,7 @@ impl Dataplane {
 pub fn preflight(settings: &Settings) -> Result<()> {
     check_host()?;
     pinned::check_version(&settings.pin_dir)?;
+    links::check_mode(&pinned::folder(&settings.pin_dir), settings.node.xdp_mode)?;
     Generation::load(settings, Capacity::SMALLEST, None).map(drop)
 }
 

@@ -4,6 +4,7 @@
 //! its entries are in the new one and no program writes it: a kill loses nothing.
 
 use std::{
+    collections::HashSet,
     fs,
     hash::{BuildHasher, RandomState},
     io::ErrorKind,
@@ -51,12 +52,24 @@ impl Pinned {
 
     /// The key of the hashes that place entries in the pinned tables.
     pub fn secret(&self) -> Result<u64> {
-        let path = self.path(REGISTER);
-        let stored = match path.exists() {
-            true => Mapped::<Register>::from_pin(&path)?[0].secret.get(),
-            false => 0,
-        };
+        let stored = self.read_register(|register| register.secret.get())?;
         Ok(if stored == 0 { RandomState::new().hash_one(()) } else { stored })
+    }
+
+    /// One more than the highest.
+    pub fn backend_numbers_used(&self) -> Result<usize> {
+        self.read_register(|register| {
+            register.backends.iter().rposition(|it| it.get().family != 0).map_or(0, |last| last + 1)
+        })
+    }
+
+    pub fn uses(&self) -> Result<HashSet<[u64; 2]>> {
+        self.read_register(|register| register.uses().collect())
+    }
+
+    fn read_register<T: Default>(&self, read: impl FnOnce(&Register) -> T) -> Result<T> {
+        let path = self.path(REGISTER);
+        Ok(if path.exists() { read(&Mapped::from_pin(&path)?[0]) } else { T::default() })
     }
 
     /// Sets the table `name` aside unless it has the `wanted` size, and returns its size to be.

@@ -16,7 +16,7 @@ use crate::shell::{command, printed_by, run, say};
 const SERIES: [(&str, &str); 2] =
     [("6.1", "linux-image-cloud-amd64"), ("6.12", "linux-image-6.12-cloud-amd64")];
 const ARCHIVE: &str = "http://deb.debian.org/debian-security bookworm-security main";
-const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// The modules that a guest may load, as shell patterns.
 const MODULES: &str = "net/802 net/8021q net/bridge net/ipv4 net/ipv6 net/llc net/netfilter \
@@ -86,11 +86,6 @@ struct Apt {
 
 impl Apt {
     fn new(folder: PathBuf) -> Result<Self> {
-        ensure!(
-            Path::new(KEYRING).exists(),
-            "{KEYRING} is missing, and vouches for Debian's kernels: \
-             install the package debian-archive-keyring"
-        );
         image::empty_folder(&folder)?;
         fs::create_dir(folder.join("lists"))?;
         let source = format!("deb [arch=amd64 signed-by={KEYRING}] {ARCHIVE}\n");

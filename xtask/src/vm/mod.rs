@@ -16,6 +16,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::kernel::KEYRING;
 use self::kernel::Kernel;
 use crate::shell::{cargo, command, printed_by, say};
 

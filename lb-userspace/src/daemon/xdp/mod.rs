@@ -59,9 +59,14 @@ pub struct Xdp {
     can_probe: [bool; 2],
     announced: BTreeMap<IpAddr, Announce>,
     takes_over: bool,
+    /// Until the first survey, and only after an earlier daemon.
+    inherited_uses: Option<Uses>,
     undo: Undo,
     _pin_lock: File,
 }
+
+/// Whether a pool may hold a service's flows.
+type Uses = Box<dyn Fn(&str, &str) -> bool>;
 
 pub enum Event {
     Network(Update),
@@ -90,6 +95,8 @@ impl Xdp {
         Ok(Self {
             probe_road: ProbeRoad::open(dataplane.replay(), network.handle())?,
             can_probe: can_probe(&network),
+            inherited_uses: Some(Box::new(dataplane.inherited_uses()?) as Uses)
+                .filter(|_| takes_over),
             dataplane,
             network,
             slow_path: None,
@@ -186,6 +193,9 @@ impl Tier for Xdp {
     }
 
     fn survey(&mut self, pools: &mut Pools) {
+        if let Some(was_used) = self.inherited_uses.take() {
+            self.reports.inherit(&self.plan.services, pools, was_used);
+        }
         let regrouped = pools.take_regrouped();
         self.reports.survey(&regrouped, pools);
         if let Some(backends) = self.roads.survey(regrouped, pools) {

@@ -95,6 +95,25 @@ impl Reports {
         self.scopes.append(&mut scopes);
     }
 
+    /// Gives pools that services left under an earlier daemon their scopes again.
+    pub fn inherit(
+        &mut self,
+        services: &BTreeMap<String, Service>,
+        pools: &Pools,
+        was_used: impl Fn(&str, &str) -> bool,
+    ) {
+        let current: BTreeSet<_> =
+            services.values().flat_map(|it| it.pools.keys()).map(String::as_str).collect();
+        let unused: Vec<_> =
+            pools.iter().map(|(name, _)| name).filter(|name| !current.contains(name)).collect();
+        let mut former = services.clone();
+        for (name, service) in &mut former {
+            let left = unused.iter().filter(|pool| was_used(name, pool));
+            service.pools = left.map(|&pool| (pool.to_owned(), 1)).collect();
+        }
+        self.configure(&former);
+    }
+
     /// Follows the backends of the `regrouped` pools.
     pub fn survey(&mut self, regrouped: &BTreeSet<String>, pools: &mut Pools) {
         let mut affected = BTreeSet::new();

@@ -264,8 +264,7 @@ impl Listens {
         let planned = pools.keys().filter(|name| plan.pools.contains_key(&***name));
         let pools: HashMap<_, _> = planned.map(|name| (name_hash(name), name)).collect();
         self.former_pools.clear();
-        let uses = pen.maps.register().uses.iter().map(|cell| cell.get());
-        for [service, pool] in uses.take_while(|&pair| pair != [0, 0]) {
+        for [service, pool] in pen.maps.register().uses() {
             if let (Some((name, service)), Some(&pool)) = (services.get(&service), pools.get(&pool))
                 && !service.pools.contains_key(&**pool)
             {

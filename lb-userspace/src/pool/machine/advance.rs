@@ -163,8 +163,9 @@ impl Pool {
             self.pending.events.push(Event::Serving { from: self.serving, to: serving });
             self.serving = serving;
         }
-        let ready = self.members().any(|backend| backend.no_road.is_none() && backend.answers());
-        self.ready = ready;
+        // Withdrawing the VIP would cut the connections that a removed backend is finishing.
+        let mut in_use = self.backends.iter().filter(|it| !it.removed || it.is_finishing());
+        self.ready = in_use.any(|backend| backend.no_road.is_none() && backend.answers());
     }
 }
 
