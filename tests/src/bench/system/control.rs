@@ -3,10 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lb_tests::http::Connection;
 use lodestone::api::{Client, proto::*};
 
-use super::farm::{self, Farm, METRICS, POOL_SIZE, Usage};
+use super::farm::{self, Farm, POOL_SIZE, Usage};
 
 const POOLS: [usize; 2] = [10, 1000];
 const STEADY: Duration = Duration::from_secs(10);
@@ -15,14 +14,15 @@ type Figures = Vec<(String, String)>;
 
 pub fn run() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let [small, large] = POOLS.map(|pools| runtime.block_on(measure(pools)));
+    let small = runtime.block_on(measure(POOLS[0]))?;
+    let large = runtime.block_on(measure(POOLS[1]))?;
     println!(
         "\n{:44}{:>20}{:>20}",
         "Backends, in pools of 10",
         POOLS[0] * POOL_SIZE,
         POOLS[1] * POOL_SIZE
     );
-    for ((name, small), (_, large)) in small?.into_iter().zip(large?) {
+    for ((name, small), (_, large)) in small.into_iter().zip(large) {
         println!("{name:44}{small:>20}{large:>20}");
     }
     Ok(())
@@ -55,8 +55,8 @@ async fn measure(pools: usize) -> Result<Figures> {
     );
 
     time_calls(client, &farm.config, &mut note).await?;
-    let scrape = async |_| Ok(Connection::open(&balancer, METRICS.parse()?)?.get("/metrics")?);
-    note("A metrics scrape", time(10, scrape).await?);
+    let scrape = async |_| Ok(farm.scrape());
+    note("A metrics scrape by curl", time(10, scrape).await?);
     note("`lodestone status`", time(10, async |_| Ok(balancer.lodestone("status"))).await?);
 
     // One host's server ends, and with it a twelfth of the backends.

@@ -14,7 +14,7 @@ use lodestone::api::{self, Client, proto::GetStatusRequest};
 const HOSTS: usize = 12;
 const SPARE_POOLS: usize = 10;
 pub const POOL_SIZE: usize = 10;
-pub const METRICS: &str = "127.0.0.1:9464";
+const METRICS: &str = "127.0.0.1:9464";
 
 pub struct Farm {
     pub site: Site,
@@ -57,6 +57,10 @@ impl Farm {
             site.backends.iter().map(|host| host.start_agent(&config)).collect();
         agents.iter_mut().for_each(|agent| drop(agent.wait_for_log("this host is a backend")));
         Self { site, config, servers, _agents: agents }
+    }
+
+    pub fn scrape(&self) -> String {
+        self.site.balancer().sh(&format!("curl -fsS --noproxy '*' http://{METRICS}/metrics"))
     }
 
     pub async fn connect(&self) -> Result<Client> {

@@ -10,7 +10,7 @@ use lb_common::flows::Register;
 use lb_tests::{Host, http};
 use lodestone::api::{Client, proto::*};
 
-use super::farm::{self, Farm, METRICS, POOL_SIZE, Usage};
+use super::farm::{self, Farm, POOL_SIZE, Usage};
 
 const POOLS: usize = 10;
 const PARTS: u32 = 10;
@@ -41,7 +41,7 @@ async fn soak(length: Duration) -> Result<()> {
             changes += 1;
             http::spread(&farm.site.client, SocketAddr::from((farm::vip(pool), 80)), 10);
             if changes % 25 == 0 {
-                http::Connection::open(balancer, METRICS.parse()?)?.get("/metrics")?;
+                farm.scrape();
             }
             tokio::time::sleep(PAUSE).await;
         }
