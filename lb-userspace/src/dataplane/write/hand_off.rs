@@ -10,6 +10,7 @@ use crate::plan::{Holdings, PoolPlan};
 
 /// A former owner may hold connections that it has not reported yet.
 const FORMER_OWNERS_KEPT: Duration = Duration::from_secs(4);
+const MERGED_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Candidates {
@@ -29,7 +30,15 @@ impl Candidates {
         let lost: Vec<_> =
             changes.iter().filter(|(_, owner)| *owner != 0).flat_map(overlapped).collect();
         if !lost.is_empty() {
-            self.former_owners.push((Instant::now(), lost));
+            let now = Instant::now();
+            // Merging drops repeats, so a burst of changes costs no more than its distinct pairs.
+            let (began, earlier) = self
+                .former_owners
+                .pop_if(|it| now - it.0 < MERGED_WITHIN)
+                .unwrap_or((now, Vec::new()));
+            let merged = grouped_by_slot(lost.into_iter().chain(earlier));
+            let merged = merged.chunks_exact(2).map(|pair| (pair[0], pair[1]));
+            self.former_owners.push((began, merged.collect()));
             self.written = None;
         }
     }
@@ -43,8 +52,9 @@ impl Candidates {
     ) -> Result<()> {
         let holdings = plan.backends.iter().map(|backend| backend.holdings.clone());
         let holdings: Vec<_> = numbers.iter().copied().zip(holdings).collect();
-        let expired =
-            self.former_owners.partition_point(|(at, _)| at.elapsed() > FORMER_OWNERS_KEPT);
+        let expired = self
+            .former_owners
+            .partition_point(|(at, _)| at.elapsed() > FORMER_OWNERS_KEPT + MERGED_WITHIN);
         if self.former_owners.drain(..expired).count() == 0
             && self.written.as_ref() == Some(&holdings)
         {
