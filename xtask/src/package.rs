@@ -35,11 +35,7 @@ pub fn test(packaged: &Path) -> Result<()> {
     say("Installing the last commit with `cargo install --git`");
     let root = env::temp_dir().join(format!("lodestone-install-{}", std::process::id()));
     let url = format!("file://{}", env::current_dir()?.display());
-    run(cargo("install --locked lb-userspace --git")
-        .args([&url, "--root"])
-        .arg(&root)
-        .arg("--target-dir")
-        .arg(target()?))?;
+    run(cargo("install --locked lb-userspace --git").args([&url, "--root"]).arg(&root))?;
     for binary in [packaged, &root.join("bin/lodestone")] {
         say(&format!("Serving traffic with {}", binary.display()));
         let mut tests = cargo_as_root("test --workspace --test install")?;
