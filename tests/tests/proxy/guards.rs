@@ -64,6 +64,23 @@ fn api_keys_name_their_users_and_can_be_revoked_live() {
 }
 
 #[test]
+fn an_escape_leads_past_no_guard() {
+    let host = host();
+    host.write("keys", "ann-0123456789abcdef\n");
+    let routes = r#"routes = [
+        { path = "/v1/users:delete", api_keys = { file = "keys" }, pool = "web" },
+        { path = "/old:name", rewrite = "/new", pool = "web" },
+        { pool = "web" },
+    ]"#;
+    let rig = Rig::on(host, 1, &config(routes, &pool("web", &[9001], "")));
+    for path in ["/v1/users:delete", "/v1/users%3Adelete", "/v1/users%3adelete/7"] {
+        assert_eq!(rig.get(path).status, 401, "{path}");
+    }
+    assert_eq!(rig.get("/v1/users%3Alist").seen()["uri"], "/v1/users%3Alist");
+    assert_eq!(rig.get("/old%3Aname/a%3Ab").seen()["uri"], "/new/a%3Ab");
+}
+
+#[test]
 fn only_a_valid_token_passes() {
     let host = host();
     host.sh("openssl genrsa -out rsa.key 2048; openssl rsa -in rsa.key -pubout -out rsa.pem");

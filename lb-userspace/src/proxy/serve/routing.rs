@@ -40,17 +40,22 @@ pub fn find<'a>(routes: &'a [Route], head: &Parts) -> Option<&'a Route> {
 }
 
 /// What follows `prefix` in `path`. A segment's `;parameters` are passed over, as servlets do.
+/// Escapes make no difference, since most backends decode them before they route.
 pub fn below<'a>(mut path: &'a str, prefix: &str) -> Option<&'a str> {
     if prefix.is_empty() {
         return Some(path);
     }
-    for segment in prefix.split('/').skip(1) {
-        path = path.strip_prefix('/')?.strip_prefix(segment)?;
-        if path.starts_with(';') {
-            path = &path[path.find('/').unwrap_or(path.len())..];
+    for wanted in prefix.split('/').skip(1) {
+        let rest = path.strip_prefix('/')?;
+        let segment = &rest[..rest.find('/').unwrap_or(rest.len())];
+        let is_wanted = |text| percent_decode_str(text).eq(percent_decode_str(wanted));
+        if !is_wanted(segment) && !segment.split_once(';').is_some_and(|(name, _)| is_wanted(name))
+        {
+            return None;
         }
+        path = &rest[segment.len()..];
     }
-    (path.is_empty() || path.starts_with('/')).then_some(path)
+    Some(path)
 }
 
 impl<'a> KeyValue<'a> {
@@ -117,6 +122,11 @@ mod tests {
             ("/api/", "/api", Some("/")),
             ("/api/v1/x", "/api/v1", Some("/x")),
             ("/api;a=1/v1;b/x", "/api/v1", Some("/x")),
+            ("/a%3Ab;c/x%3Ay", "/a:b", Some("/x%3Ay")),
+            ("/a:b", "/a%3Ab", Some("")),
+            ("/a;b", "/a%3Bb", Some("")),
+            ("/a%253Ab", "/a:b", None),
+            ("/a%2Fb", "/a/b", None),
             ("/x", "", Some("/x")),
             ("/apiary", "/api", None),
             ("/apiv1", "/api/v1", None),
