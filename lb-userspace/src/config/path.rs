@@ -21,14 +21,18 @@ pub fn normalise_path(path: &str, encoded_slashes: bool) -> Result<Cow<'_, str>,
     let decoded = normalise_escapes(path, encoded_slashes)?;
     let mut normal = String::with_capacity(decoded.len());
     let mut is_folder = false;
-    for segment in decoded.split('/') {
+    let mut segments = decoded.split('/').peekable();
+    while let Some(segment) = segments.next() {
+        let is_last = segments.peek().is_none();
         is_folder = matches!(segment, "" | "." | "..");
         match segment {
             "" | "." => {}
             ".." => {
                 normal.truncate(normal.rfind('/').ok_or(Ambiguous("the path leaves the root"))?)
             }
-            _ if hides_dots(segment) => return Err(Ambiguous("the path hides a dot segment")),
+            _ if hides_dots(segment, is_last) => {
+                return Err(Ambiguous("the path hides a dot segment"));
+            }
             _ => normal.extend(["/", segment]),
         }
     }
@@ -69,10 +73,13 @@ fn normalise_escapes(path: &str, encoded_slashes: bool) -> Result<String, Ambigu
 }
 
 /// Some servers drop `;parameters` or decode slashes first, and resolve dots afterwards.
-fn hides_dots(segment: &str) -> bool {
-    segment.split("%2F").any(|part| {
+/// Parameters without a name hide a doubled slash, except at the end of the path.
+fn hides_dots(segment: &str, is_last: bool) -> bool {
+    let last_part = is_last.then(|| segment.matches("%2F").count());
+    segment.split("%2F").enumerate().any(|(position, part)| {
         let name = part.split(';').next().and_then(|name| name.split("%3B").next());
-        matches!(name, Some("." | "..")) || name == Some("") && !part.is_empty()
+        let is_nameless = name == Some("") && !part.is_empty();
+        matches!(name, Some("." | "..")) || is_nameless && Some(position) != last_part
     })
 }
 
@@ -94,6 +101,7 @@ mod tests {
             ("/.well-known/x", "/.well-known/x"),
             ("/caf\u{e9}/a%20b%c3%a9", "/caf%C3%A9/a%20b%C3%A9"),
             ("/%252e", "/%252e"),
+            ("/app/;jsessionid=x", "/app/;jsessionid=x"),
         ] {
             assert_eq!(normalise_path(given, false).unwrap(), normal);
         }
@@ -106,7 +114,9 @@ mod tests {
             assert!(normalise_path(path, true).is_err(), "{path}");
         }
         assert!(normalise_path("/a%2Fb", false).is_err());
-        assert!(normalise_path("/a/..%2Fb", true).is_err());
+        for path in ["/a/..%2Fb", "/a/..;x", "/;x/", "/;x%2Fa"] {
+            assert!(normalise_path(path, true).is_err(), "{path}");
+        }
     }
 
     proptest! {
