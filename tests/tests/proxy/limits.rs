@@ -1,10 +1,40 @@
 //! Requests that are ambiguous, too large or too slow.
 
-use std::io::Write;
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    thread::sleep,
+    time::Duration,
+};
 
 use lb_tests::{Nginx, wait_until};
 
 use crate::rig::*;
+
+/// With an empty SETTINGS frame.
+const PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+const DATA: u8 = 0;
+const HEADERS: u8 = 1;
+const WINDOW_UPDATE: u8 = 8;
+
+fn write_frame(client: &mut TcpStream, kind: u8, flags: u8, stream: u8, payload: &[u8]) {
+    let head = [0, 0, payload.len() as u8, kind, flags, 0, 0, 0, stream];
+    client.write_all(&[&head[..], payload].concat()).unwrap();
+}
+
+/// Passes over frames up to one of this kind, and returns its length.
+#[track_caller]
+fn read_frame(client: &mut TcpStream, kind: u8) -> u32 {
+    loop {
+        let mut head = [0; 9];
+        client.read_exact(&mut head).expect("the connection is open");
+        let length = u32::from_be_bytes([0, head[0], head[1], head[2]]);
+        client.read_exact(&mut vec![0; length as usize]).expect("the frame is whole");
+        if head[3] == kind {
+            return length;
+        }
+    }
+}
 
 #[test]
 fn an_ambiguous_request_reaches_no_backend() {
@@ -94,6 +124,26 @@ fn a_slow_client_is_cut_off() {
     rig.host.wait_for_status("nothing is held", |it| {
         it.0["proxy"]["connections"] == 0 && it.0["flows"] == 0
     });
+}
+
+#[test]
+fn an_http2_download_that_keeps_moving_outlasts_the_body_timeout() {
+    let host = host();
+    let nginx = Nginx::start(&host);
+    std::fs::File::create(nginx.file("big")).unwrap().set_len(1 << 30).unwrap();
+    let site = format!("{TO_WEB}\nlimits.body_timeout = \"3s\"");
+    let rig = Rig::on(host, 0, &config(&site, &pool("web", &[80], "")));
+    let mut client = rig.send(PREFACE);
+    // GET http://a/files/big in HPACK, with END_STREAM and END_HEADERS.
+    write_frame(&mut client, HEADERS, 5, 1, b"\x82\x86\x04\x0a/files/big\x01\x01a");
+    for _ in 0..200 {
+        let length = read_frame(&mut client, DATA);
+        sleep(Duration::from_millis(20));
+        for stream in [0, 1] {
+            write_frame(&mut client, WINDOW_UPDATE, 0, stream, &length.to_be_bytes());
+        }
+    }
+    assert_eq!(rig.rejections("slow-client"), 0);
 }
 
 #[test]

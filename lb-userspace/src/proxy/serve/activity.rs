@@ -139,6 +139,11 @@ impl Wait {
         self.is_on
     }
 
+    /// A frame has passed.
+    pub fn progress(&self) {
+        self.activity.progress();
+    }
+
     /// A change either way is progress.
     pub fn set(&mut self, is_on: bool) {
         if std::mem::replace(&mut self.is_on, is_on) != is_on {

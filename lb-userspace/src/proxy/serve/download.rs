@@ -38,7 +38,11 @@ impl Body for Download {
             Content::Relayed { body, .. } => Pin::new(body).poll_frame(context),
         };
         // hyper asks for the next frame once the client has made room for it.
-        self.in_flight.wait().set(polled.is_ready());
+        let wait = self.in_flight.wait();
+        wait.set(polled.is_ready());
+        if polled.is_ready() {
+            wait.progress();
+        }
         polled
     }
 

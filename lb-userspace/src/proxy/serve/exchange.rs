@@ -100,8 +100,8 @@ impl Exchange<'_> {
         }
 
         // A gRPC stream may rest between messages.
-        let wait = || (!self.facts.is_grpc).then(|| client.activity.wait());
-        let upload = Upload::new(body, site.settings.limits.body_bytes, wait)?;
+        let (may_rest, wait) = (self.facts.is_grpc, || client.activity.wait());
+        let upload = Upload::new(body, site.settings.limits.body_bytes, may_rest, wait)?;
         if let (Some(hook), Some(pool)) = (&policy.hook, &route.hook_pool)
             && let Some(refusal) =
                 Box::pin(hook::ask(&client.worker, hook, pool, self.head, &upload)).await?

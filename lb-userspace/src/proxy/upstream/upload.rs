@@ -45,15 +45,17 @@ struct Source {
     ended: bool,
     last_frame: Instant,
     fault: Option<Rejection>,
-    /// `None` where a pause is no fault of the client.
-    wait: Option<Wait>,
+    wait: Wait,
+    /// A pause is no fault of the client.
+    may_rest: bool,
 }
 
 impl Upload {
     pub fn new(
         body: Incoming,
         most: Option<u64>,
-        wait: impl FnOnce() -> Option<Wait>,
+        may_rest: bool,
+        wait: impl FnOnce() -> Wait,
     ) -> Result<Self, Rejection> {
         if body.is_end_stream() {
             return Ok(Self(None));
@@ -74,6 +76,7 @@ impl Upload {
             last_frame: Instant::now(),
             fault: None,
             wait: wait(),
+            may_rest,
         })))))
     }
 
@@ -125,8 +128,7 @@ impl Upload {
     /// Since when the backend has had all that there is to give it.
     pub fn given_since(&self) -> Option<Instant> {
         let source = self.0.as_ref()?.borrow();
-        let awaits_client = source.wait.as_ref().is_some_and(Wait::is_on);
-        Some(if awaits_client { Instant::now() } else { source.last_frame })
+        Some(if source.wait.is_on() { Instant::now() } else { source.last_frame })
     }
 }
 
@@ -142,13 +144,12 @@ impl Source {
             return Poll::Ready(None);
         }
         let polled = Pin::new(&mut self.body).poll_frame(context);
-        if let Some(wait) = &mut self.wait {
-            wait.set(polled.is_pending());
-        }
+        self.wait.set(polled.is_pending() && !self.may_rest);
         let Some(frame) = ready!(polled) else {
             self.ended = true;
             return Poll::Ready(None);
         };
+        self.wait.progress();
         self.last_frame = Instant::now();
         let frame = frame.map_err(|_| Rejection::BadFraming).and_then(|frame| self.note(frame));
         self.fault = frame.as_ref().err().copied();
@@ -212,9 +213,8 @@ impl Drop for Attempt {
     fn drop(&mut self) {
         let Some(source) = &self.source else { return };
         let mut source = source.borrow_mut();
-        let is_current = source.attempt == self.number;
-        if let Some(wait) = source.wait.as_mut().filter(|_| is_current) {
-            wait.set(false);
+        if source.attempt == self.number {
+            source.wait.set(false);
         }
     }
 }
