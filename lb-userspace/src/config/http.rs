@@ -113,8 +113,8 @@ pub struct Policy {
     pub response_headers: Vec<HeaderEdit>,
     pub hash: Option<Key>,
     pub sticky: Option<Sticky>,
-    /// For a backend to begin its response.
-    pub timeout: Duration,
+    /// As given; [`Self::response_timeout`] adds the default.
+    pub timeout: Option<Duration>,
     pub retries: u8,
     pub rate_limits: Vec<RateLimit>,
     pub jwt: Option<Jwt>,
@@ -309,6 +309,14 @@ impl Default for ClientLimits {
     }
 }
 
+impl Policy {
+    /// For a backend to begin its response. A gRPC server may hold its headers back until its
+    /// first message, so by default only `stream_timeout` bounds that wait.
+    pub fn response_timeout(&self, is_grpc: bool) -> Option<Duration> {
+        self.timeout.or((!is_grpc).then_some(Duration::from_secs(60)))
+    }
+}
+
 impl Default for Policy {
     fn default() -> Self {
         Self {
@@ -316,7 +324,7 @@ impl Default for Policy {
             response_headers: Vec::new(),
             hash: None,
             sticky: None,
-            timeout: Duration::from_secs(60),
+            timeout: None,
             retries: 2,
             rate_limits: Vec::new(),
             jwt: None,
@@ -357,4 +365,17 @@ impl Keyword for HttpVersion {
     const WHAT: &str = "protocol";
     const WORDS: &[(&str, Self)] =
         &[("auto", Self::Auto), ("http1", Self::Http1), ("http2", Self::Http2)];
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_given_timeout_applies_to_grpc() {
+        let minute = Some(Duration::from_secs(60));
+        let timeouts = |policy: Policy| [false, true].map(|grpc| policy.response_timeout(grpc));
+        assert_eq!(timeouts(Policy::default()), [minute, None]);
+        assert_eq!(timeouts(Policy { timeout: minute, ..Policy::default() }), [minute, minute]);
+    }
 }

@@ -102,3 +102,15 @@ fn each_way_of_getting_no_response_has_its_status() {
     rig.host.lodestone("backend drain web 127.0.0.1:9001");
     assert_eq!((rig.get("/").status, rig.rejections("no-backend")), (503, 1));
 }
+
+#[test]
+fn a_quiet_grpc_call_ends_by_the_stream_timeout_unless_its_route_has_a_timeout() {
+    let call = "GET /hold HTTP/1.0\r\ncontent-type: application/grpc\r\n\r\n";
+    let rig = Rig::web(1, "limits.stream_timeout = \"500ms\"", UNCHECKED);
+    assert_eq!(read_to_close(&mut rig.send(call)), "");
+    wait_until("it counts as quiet", || rig.rejections("quiet-stream") == 1);
+    assert_eq!(rig.host.status().0["pools"][0]["requests"]["errors"], 0);
+
+    let rig = Rig::web(1, "timeout = \"200ms\"", UNCHECKED);
+    assert_eq!(rig.raw(call).status, 504);
+}

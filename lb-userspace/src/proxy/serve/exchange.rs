@@ -124,7 +124,7 @@ impl Exchange<'_> {
             head: self.head,
             upload: &upload,
             choice: Choice { hash: cookie.hash, tokens: &cookie.tokens },
-            timeout: policy.timeout,
+            timeout: policy.response_timeout(self.facts.is_grpc),
             retries: policy.retries,
             is_grpc: self.facts.is_grpc,
             is_websocket: self.facts.is_websocket,

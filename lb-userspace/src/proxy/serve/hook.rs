@@ -39,7 +39,7 @@ pub async fn ask(
         head: &question(hook, head)?,
         upload: if hook.body_bytes.is_some() { upload } else { &nothing },
         choice: Choice { hash: fastrand::u32(..), tokens: &[] },
-        timeout: hook.timeout,
+        timeout: Some(hook.timeout),
         retries: 1,
         is_grpc: false,
         is_websocket: false,

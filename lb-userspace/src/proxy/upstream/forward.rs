@@ -43,7 +43,7 @@ pub struct Call<'a> {
     pub head: &'a Parts,
     pub upload: &'a Upload,
     pub choice: Choice<'a>,
-    pub timeout: Duration,
+    pub timeout: Option<Duration>,
     pub retries: u8,
     pub is_grpc: bool,
     pub is_websocket: bool,
@@ -227,8 +227,9 @@ impl Call<'_> {
         mut since: Instant,
         mut response: Pin<&mut F>,
     ) -> Option<F::Output> {
+        let Some(limit) = self.timeout else { return Some(response.await) };
         loop {
-            match timeout_at(since + self.timeout, &mut response).await {
+            match timeout_at(since + limit, &mut response).await {
                 Ok(response) => return Some(response),
                 Err(_) => since = self.upload.given_since().filter(|given| *given > since)?,
             }

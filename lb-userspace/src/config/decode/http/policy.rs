@@ -52,7 +52,7 @@ pub fn policy(table: &Table, base: &Policy, route: Option<&str>) -> Result<Polic
             _ => key(value).map(Some),
         })?,
         sticky: table.or("sticky", base.sticky, |v| switch(v, &["cookie", "max_age"], sticky))?,
-        timeout: table.or("timeout", base.timeout, timeout)?,
+        timeout: table.or("timeout", base.timeout, |value| timeout(value).map(Some))?,
         retries: table.or("retries", base.retries, |value| value.number(0..=limits::RETRIES))?,
         rate_limits,
         jwt: table.or("jwt", base.jwt, |value| {
