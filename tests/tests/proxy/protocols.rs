@@ -8,7 +8,8 @@ use crate::rig::*;
 
 #[test]
 fn either_version_of_http_reaches_either() {
-    for (protocol, version) in [("auto", "HTTP/1.1"), ("http2", "HTTP/2.0")] {
+    // Each worker and check needs one connection. After a pause, so does a POST in HTTP/1.1.
+    for (protocol, version, most) in [("auto", "HTTP/1.1", 6), ("http2", "HTTP/2.0", 4)] {
         let rig = Rig::web(1, "", &format!("http.protocol = \"{protocol}\""));
         for client in ["--http1.0", "--http1.1", "--http2-prior-knowledge"] {
             let seen = rig.curl(&format!("{client} -d hello '{URL}/a?b=c'")).seen();
@@ -20,7 +21,7 @@ fn either_version_of_http_reaches_either() {
             assert_eq!((head.status, head.body.as_str()), (200, ""));
             assert_eq!(rig.curl(&format!("{client} -I {URL}/%00")).status, 400);
         }
-        assert!(rig.apps[0].connections.get() <= 4, "each worker and check needs only one");
+        assert!(rig.apps[0].connections.get() <= most, "connections are kept");
     }
 }
 

@@ -3,6 +3,8 @@
 use std::{
     io::{Read, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
+    thread::sleep,
+    time::Duration,
 };
 
 use lb_tests::{DEADLINE, wait_for};
@@ -109,6 +111,21 @@ fn a_kept_connection_that_the_backend_closes_fails_no_request() {
     write(&mut client, POST);
     serve(&mut client, "\r\n\r\nhi");
     assert_eq!(rig.host.status().0["pools"][0]["requests"]["errors"], 0);
+}
+
+#[test]
+fn a_post_takes_no_connection_that_has_long_been_idle() {
+    let (rig, backend) = start();
+    let mut client = rig.send(GET);
+    let mut idle = accept(&backend);
+    read_until(&mut idle, "\r\n\r\n");
+    write(&mut idle, OK);
+    assert_eq!(Reply::read(&mut client).body, "ok");
+    rig.host.wait_for_status("the connection is put back", |it| it.0["flows"] == 0);
+    sleep(Duration::from_millis(1100));
+    write(&mut client, POST);
+    read_until(&mut accept(&backend), "\r\n\r\nhi");
+    assert_eq!(read_to_close(&mut idle), "");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use std::{
 
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpStream, sync::Mutex, task::spawn_local};
+use tokio::{net::TcpStream, sync::Mutex, task::spawn_local, time::Instant};
 
 use super::{
     dial::{self, Line},
@@ -24,8 +24,10 @@ use crate::proxy::{
     live::Target,
 };
 
-/// In sweeps, which are a second apart. Below the 60 s and more that most servers allow.
-const IDLE_SWEEPS: u32 = 30;
+/// Below the 60 s and more that most servers allow.
+const IDLE_TIME: Duration = Duration::from_secs(30);
+/// Below the 2 s after which the hastiest servers close an idle connection.
+const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
 /// To one backend, from one worker.
 const MOST_IDLE: usize = 1024;
 pub const RESPONSE_HEAD_BYTES: usize = 64 << 10;
@@ -40,13 +42,12 @@ pub struct Connections(RefCell<HashMap<*const Target, Rc<Link>>>);
 /// All connections to one target.
 pub struct Link {
     pub target: Arc<Target>,
-    /// The last used comes last, with the sweep after which it was.
-    idle: RefCell<Vec<(Box<Connection>, u32)>>,
+    /// The last used comes last, with the time at which it was.
+    idle: RefCell<Vec<(Box<Connection>, Instant)>>,
     shared: RefCell<Vec<Rc<Multiplexed>>>,
     /// Requests wait for one HTTP/2 handshake, instead of making one each.
     dialling: Mutex<()>,
     lines: RefCell<Vec<Weak<Line>>>,
-    sweeps: Cell<u32>,
 }
 
 /// An HTTP/2 connection. Each clone of its `Rc` beyond the first is one stream.
@@ -55,7 +56,7 @@ pub struct Multiplexed {
     /// The backend has said that it takes no more streams.
     pub is_spent: Cell<bool>,
     most_streams: Rc<Cell<usize>>,
-    last_used: Cell<u32>,
+    last_used: Cell<Instant>,
 }
 
 impl Connections {
@@ -67,7 +68,6 @@ impl Connections {
                 shared: RefCell::default(),
                 dialling: Mutex::default(),
                 lines: RefCell::default(),
-                sweeps: Cell::default(),
             })
         };
         self.0.borrow_mut().entry(Arc::as_ptr(target)).or_insert_with(new).clone()
@@ -83,9 +83,13 @@ impl Connections {
 }
 
 impl Link {
-    pub fn reuse_http1(&self) -> Option<Box<Connection>> {
+    /// A request that cannot be sent twice gets none that the backend may be closing. The one
+    /// passed over is closed, as a new one is about to take its place.
+    pub fn reuse_http1(&self, is_idempotent: bool) -> Option<Box<Connection>> {
         let mut idle = self.idle.borrow_mut();
-        iter::from_fn(|| idle.pop()).find_map(|(mut it, _)| it.is_quiet().then_some(it))
+        let (connection, used) = iter::from_fn(|| idle.pop())
+            .find_map(|(mut it, used)| it.is_quiet().then_some((it, used)))?;
+        (is_idempotent || used.elapsed() < SAFE_IDLE_TIME).then_some(connection)
     }
 
     pub async fn connect_http1(&self) -> io::Result<Box<Connection>> {
@@ -97,7 +101,7 @@ impl Link {
         let mut shared = self.shared.borrow_mut();
         shared.retain(|it| !it.is_spent.get() && !it.sender.borrow().is_closed());
         let free = shared.iter().find(|it| Rc::strong_count(it) <= it.most_streams.get())?;
-        free.last_used.set(self.sweeps.get());
+        free.last_used.set(Instant::now());
         Some(free.clone())
     }
 
@@ -122,7 +126,7 @@ impl Link {
             told.set(connection.current_max_send_streams().min(STREAMS));
             connection.as_mut().poll(context)
         }));
-        let (is_spent, last_used) = (Cell::new(false), self.sweeps.clone());
+        let (is_spent, last_used) = (Cell::new(false), Cell::new(Instant::now()));
         let shared =
             Rc::new(Multiplexed { sender: sender.into(), is_spent, most_streams, last_used });
         self.shared.borrow_mut().push(shared.clone());
@@ -138,7 +142,7 @@ impl Link {
     pub fn put_back(&self, connection: Box<Connection>) {
         let mut idle = self.idle.borrow_mut();
         if idle.len() < MOST_IDLE {
-            idle.push((connection, self.sweeps.get()));
+            idle.push((connection, Instant::now()));
         }
     }
 
@@ -151,10 +155,9 @@ impl Link {
     }
 
     fn sweep(&self) {
-        self.sweeps.update(|sweeps| sweeps + 1);
         let backend = &self.target.backend;
-        let is_wanted =
-            |used: u32| backend.takes_new.load(Relaxed) && self.sweeps.get() - used <= IDLE_SWEEPS;
+        let oldest = Instant::now().checked_sub(IDLE_TIME);
+        let is_wanted = |used: Instant| backend.takes_new.load(Relaxed) && Some(used) >= oldest;
         self.idle.borrow_mut().retain_mut(|(it, used)| is_wanted(*used) && it.is_quiet());
         (self.shared.borrow_mut())
             .retain(|it| Rc::strong_count(it) > 1 || is_wanted(it.last_used.get()));

@@ -141,7 +141,8 @@ impl Call<'_> {
             let (outcome, may_be_stale) = match is_http2 {
                 true => (Box::pin(self.by_http2(view, &lease.link, began)).await, true),
                 false => {
-                    let kept = (stale == 0).then(|| lease.link.reuse_http1()).flatten();
+                    let reuse = || lease.link.reuse_http1(self.head.method.is_idempotent());
+                    let kept = (stale == 0).then(reuse).flatten();
                     let was_kept = kept.is_some();
                     (self.by_http1(view, &lease.link, kept, began).await, was_kept)
                 }
