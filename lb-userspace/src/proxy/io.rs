@@ -16,7 +16,7 @@ pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 pub trait Observer {
-    fn has_read(&self) {}
+    fn has_read(&self, _bytes: usize) {}
     fn has_written(&self) {}
     /// An error ends the wait.
     fn must_wait(&self, _: &mut Context) -> io::Result<()> {
@@ -57,8 +57,9 @@ impl<T: AsyncRead + Unpin, O: Observer> AsyncRead for Observed<T, O> {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
         let outcome = Pin::new(&mut self.0).poll_read(context, buffer);
-        self.report(context, outcome, O::has_read)
+        self.report(context, outcome, |observer| observer.has_read(buffer.filled().len() - before))
     }
 }
 

@@ -15,6 +15,7 @@ use crate::rig::*;
 const PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
+const GOAWAY: u8 = 7;
 const WINDOW_UPDATE: u8 = 8;
 
 fn write_frame(client: &mut TcpStream, kind: u8, flags: u8, stream: u8, payload: &[u8]) {
@@ -144,6 +145,14 @@ fn an_http2_download_that_keeps_moving_outlasts_the_body_timeout() {
         }
     }
     assert_eq!(rig.rejections("slow-client"), 0);
+}
+
+#[test]
+fn an_unused_http2_connection_is_idle_once_its_preface_is_whole() {
+    let rig = Rig::web(1, "limits = { header_timeout = \"3s\", idle_timeout = \"4s\" }", "");
+    let (mut unused, _unfinished) = (rig.send(PREFACE), rig.send(&PREFACE[..20]));
+    read_frame(&mut unused, GOAWAY);
+    wait_until("only the unfinished one is cut", || rig.rejections("slow-client") == 1);
 }
 
 #[test]

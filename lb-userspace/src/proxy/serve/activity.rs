@@ -18,12 +18,16 @@ use crate::{
 };
 
 const NEVER: u64 = u64::MAX;
+/// The fixed string that opens HTTP/2, and the head of the SETTINGS frame after it.
+const PREFACE_BYTES: u64 = 24 + 9;
 
 /// Only one thread uses it, but hyper wants a stream that it can upgrade to be `Send`.
 pub struct Activity {
     opened: Instant,
     /// In HTTP/2 bytes may be mere pings, so only requests and their bodies count as progress.
     counts_bytes: AtomicBool,
+    /// What is still to come of the HTTP/2 preface, which is timed as a head.
+    preface_left: AtomicU64,
     requests: AtomicU64,
     /// Bodies that wait for the client to send or to read.
     waits: AtomicU64,
@@ -46,6 +50,7 @@ impl Activity {
         Arc::new(Self {
             opened: Instant::now(),
             counts_bytes: AtomicBool::new(true),
+            preface_left: AtomicU64::new(0),
             requests: AtomicU64::new(0),
             waits: AtomicU64::new(0),
             progressed: AtomicU64::new(0),
@@ -53,7 +58,8 @@ impl Activity {
         })
     }
 
-    pub fn ignore_bytes(&self) {
+    pub fn begin_http2(&self) {
+        self.preface_left.store(PREFACE_BYTES, Relaxed);
         self.counts_bytes.store(false, Relaxed);
     }
 
@@ -103,8 +109,14 @@ impl Activity {
 }
 
 impl Observer for Activity {
-    fn has_read(&self) {
+    fn has_read(&self, bytes: usize) {
         if !self.counts_bytes.load(Relaxed) {
+            let left = self.preface_left.load(Relaxed);
+            self.preface_left.store(left.saturating_sub(bytes as u64), Relaxed);
+            if (1..=bytes as u64).contains(&left) {
+                self.head_began.store(NEVER, Relaxed);
+                self.progress();
+            }
             return;
         }
         if self.requests.load(Relaxed) > 0 {

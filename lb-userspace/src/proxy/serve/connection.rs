@@ -138,7 +138,7 @@ async fn speak_http(client: &Rc<Client>, stream: Stream, is_http2: bool) -> Opti
     let served = client.clone();
     let service = service_fn(move |request| exchange::answer(served.clone(), request));
     if is_http2 {
-        client.activity.ignore_bytes();
+        client.activity.begin_http2();
         let connection = http2::Builder::new(ThisWorker)
             .max_concurrent_streams(STREAMS)
             .max_send_buf_size(BUFFERED_BYTES)
