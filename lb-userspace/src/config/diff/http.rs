@@ -101,7 +101,10 @@ impl Diff {
         self.settings(path, old, new, |Route { rewrite, policy, .. }| {
             vec![
                 ("rewrite", rewrite.as_ref().map_or("none".into(), |path| format!("{path}/"))),
-                ("timeout", policy.timeout.map_or("default".into(), |it| format_duration(it).to_string())),
+                (
+                    "timeout",
+                    policy.timeout.map_or("default".into(), |it| format_duration(it).to_string()),
+                ),
                 ("retries", policy.retries.to_string()),
             ]
         });
