@@ -14,6 +14,7 @@ mod product;
 pub mod raw;
 mod servers;
 mod site;
+mod statistics;
 mod wait;
 mod wiring;
 
@@ -25,4 +26,5 @@ pub use process::Process;
 pub use product::{Status, lodestone_binary};
 pub use servers::{Nginx, UdpEcho};
 pub use site::{DualStack, Family, Machine, ON_LINK_VIP, Site, SiteBuilder, VIP};
+pub use statistics::{median, quantile};
 pub use wait::{DEADLINE, wait_for, wait_until};

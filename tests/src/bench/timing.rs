@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use etherparse::{LaxNetSlice, LaxSlicedPacket};
+use lb_tests::median;
 
 use crate::{
     driver::{Burst, Callee, Driver, Sample, XDP_PASS, XDP_TX, find_program},
@@ -139,9 +140,4 @@ fn check_destination(sample: &Sample, target: Target) -> Result<()> {
         "a packet went to {destination}, which is not one of the backends that `--help` lists"
     );
     Ok(())
-}
-
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])
 }

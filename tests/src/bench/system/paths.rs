@@ -7,9 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_tests::{Family::V4, Nginx, Site, VIP, wait_until};
-
-use crate::timing::median;
+use lb_tests::{Family::V4, Nginx, Site, VIP, median, wait_until};
 
 const ROUNDS: usize = 5;
 const UPLOAD: u64 = 500 << 20;
