@@ -6,21 +6,28 @@
 #![allow(unsafe_code, reason = "packet and map access")]
 
 use aya_ebpf::{
-    bindings::xdp_action::{XDP_ABORTED, XDP_PASS},
+    bindings::{
+        TC_ACT_UNSPEC,
+        xdp_action::{XDP_ABORTED, XDP_PASS},
+    },
     helpers::{bpf_ktime_get_ns, bpf_xdp_adjust_head},
-    macros::{map, xdp},
+    macros::{classifier, map, xdp},
     maps::{Array, ProgramArray},
-    programs::XdpContext,
+    programs::{TcContext, XdpContext},
 };
 use lb_common::{
-    driver::{FRAME_LENGTH, RESTORED_WORDS, Run},
-    hash::mix,
+    checksum,
+    driver::{MAX_SENDERS, RESTORED_WORDS, Run, Sender, TUNNEL_LENGTH, shape},
+    hash::{mix, slot},
 };
 
 lb_ebpf::program_preamble!();
 
 #[map]
 static RUN: Array<Run> = Array::with_max_entries(1, 0);
+/// By flow. It is read in order, so that it costs no cache miss.
+#[map]
+static SENDERS: Array<Sender> = Array::with_max_entries(MAX_SENDERS, 0);
 
 // A program array cannot mix programs that take multi-buffer frames with those that do not.
 #[map]
@@ -46,6 +53,11 @@ fn empty(_context: XdpContext) -> u32 {
 #[xdp(frags)]
 fn empty_frags(_context: XdpContext) -> u32 {
     XDP_PASS
+}
+
+#[classifier]
+fn empty_filter(_context: TcContext) -> i32 {
+    TC_ACT_UNSPEC
 }
 
 const IPV4_CHECKSUM: usize = 24;
@@ -76,9 +88,9 @@ fn send_one(context: &XdpContext, target: &ProgramArray) -> Option<u32> {
     run.sent += 1;
 
     // SAFETY: the context is the kernel's, and no pointer into the frame is kept across the call.
-    unsafe { bpf_xdp_adjust_head(context.ctx, length as i32 - FRAME_LENGTH as i32) };
+    unsafe { bpf_xdp_adjust_head(context.ctx, length as i32 - run.length as i32) };
     let flow = next_flow(run);
-    frame(context)?.restore(run, flow);
+    frame(context)?.restore(run, flow)?;
 
     // SAFETY: nothing is left to drop.
     unsafe { target.tail_call(context, 0) };
@@ -109,25 +121,44 @@ impl Frame {
         unsafe { (self.0 as *const u64).read_volatile() }
     }
 
-    /// A flow's number gives the low 24 bits of its client's address, and its port.
+    /// A flow's number gives the low 24 bits of its client's address, its port and its VIP.
     #[inline(always)]
-    fn restore(&self, run: &Run, flow: u32) {
+    fn restore(&self, run: &Run, flow: u32) -> Option<()> {
         for (word, &value) in run.template.iter().enumerate() {
             self.write(8 * word, value);
         }
-        let client = 100 << 24 | flow & 0xff_ffff;
-        let port = (0x8000 | mix(mix(flow.into()))) as u16;
-        let vip = u64::from(flow) & run.vip_mask;
-        if run.ipv6 == 0 {
-            let sum = run.header_sum + u64::from(client >> 16) + u64::from(client & 0xffff) + vip;
-            let sum = (sum & 0xffff) + (sum >> 16);
-            self.write(IPV4_CHECKSUM, (!(sum + (sum >> 16)) as u16).to_be());
-            self.write(IPV4_SOURCE, client.to_be());
-            self.write_vip_and_port(run, IPV4_DESTINATION_END, vip, port);
-        } else {
-            self.write(IPV6_SOURCE_END - 4, client.to_be());
-            self.write_vip_and_port(run, IPV6_DESTINATION_END, vip, port);
+        let (client, hash) = (100 << 24 | flow & 0xff_ffff, mix(mix(flow.into())));
+        let port = 0x8000 | hash as u16;
+        let vip = u64::from(slot((hash >> 32) as u32, run.vips as u32));
+        match run.shape {
+            shape::IPV4 => {
+                self.write_source(0, client, run.inner_sum + vip);
+                self.write_vip_and_port(run, IPV4_DESTINATION_END, vip, port);
+            }
+            shape::IPV6 => {
+                self.write(IPV6_SOURCE_END - 4, client.to_be());
+                self.write_vip_and_port(run, IPV6_DESTINATION_END, vip, port);
+            }
+            shape::NAT_REPLY => {
+                let sender = SENDERS.get(flow)?;
+                self.write_source(0, sender.address, run.outer_sum);
+                let ports = (run.vip_port as u32) << 16 | sender.port;
+                self.write(IPV4_DESTINATION_END, ports.to_be());
+            }
+            _ => {
+                self.write_source(0, SENDERS.get(flow)?.address, run.outer_sum);
+                self.write_source(TUNNEL_LENGTH, client, run.inner_sum + vip);
+                self.write_vip_and_port(run, TUNNEL_LENGTH + IPV4_DESTINATION_END, vip, port);
+            }
         }
+        Some(())
+    }
+
+    /// For the IPv4 header that lies `depth` bytes behind the first, and whose rest adds to `sum`.
+    #[inline(always)]
+    fn write_source(&self, depth: usize, source: u32, sum: u64) {
+        self.write(depth + IPV4_CHECKSUM, (!checksum::fold(sum + u64::from(source))).to_be());
+        self.write(depth + IPV4_SOURCE, source.to_be());
     }
 
     /// Whole fields, because a read that spans two recent writes stalls the processor.

@@ -34,9 +34,14 @@ pub fn is_running(settings: &Settings) -> Result<bool> {
 
 /// Whether the link has the agent's incoming and outgoing filter.
 pub fn filters(link: u32) -> io::Result<[bool; 2]> {
+    Ok(programs(link)?.map(|id| id.is_some()))
+}
+
+/// The kernel's IDs of the programs in those two filters.
+pub fn programs(link: u32) -> io::Result<[Option<u32>; 2]> {
     let filters = Filters { netlink: &Netlink::open()?, link };
     let [incoming, outgoing] = Direction::BOTH.map(|direction| filters.own(direction));
-    Ok([incoming?.is_some(), outgoing?.is_some()])
+    Ok([incoming?, outgoing?])
 }
 
 /// Who is turned away, each with the fix. A running agent clears its notes each second, so this

@@ -1,12 +1,13 @@
 //! Lodestone, set up by the daemon's own steps: config, pools, plan, data plane.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_common::reason::{Reason, Verdict};
+use lb_common::reason::Reason;
 use lb_tests::{
     Family::{V4, V6},
     LOOPBACK, Planner,
@@ -23,7 +24,7 @@ use crate::{
     driver::find_program,
     memory,
     rows::{GUE, Setup},
-    traffic::{BACKENDS, BALANCER_MAC, PORT, ROUTER_MAC, Target, Traffic},
+    traffic::{BACKENDS, BALANCER, BALANCER_MAC, PORT, ROUTER_MAC, Target, Traffic},
 };
 
 /// A loaded program that is attached to nothing.
@@ -31,24 +32,28 @@ pub struct Balancer {
     setup: Setup,
     planner: Planner,
     dataplane: Dataplane,
+    holdings: BTreeMap<IpAddr, Holdings>,
+    /// The counters when they were last checked.
+    counted: BTreeMap<Reason, u64>,
     _pins: TempDir,
 }
 
 impl Balancer {
-    /// It has every service that a peer has. Only [`Target::ManyVips`] needs a pool for each of
-    /// those VIPs, and no other packet would read them, so otherwise they share one.
+    /// It has every service that a peer has. Unless the target needs a pool for each of the many
+    /// VIPs they share one, since no packet would read the others.
     pub fn new(setup: Setup, target: Target) -> Result<Self> {
         let mut text = service(setup, "v4", Target::Vip(V4), 0, &["tcp", "udp"], "v4");
         text += &pool(setup, "v4", Target::Vip(V4), 0);
         text += &service(setup, "v6", Target::Vip(V6), 0, &["tcp"], "v6");
         text += &pool(setup, "v6", Target::Vip(V6), 0);
-        for vip in 0..=u8::MAX {
+        let many = if target.vips() > 1 { target } else { Target::ManyVips };
+        for vip in 0..many.vips() {
             let name = format!("many-{vip}");
-            let own_pool = target == Target::ManyVips;
+            let own_pool = target.has_a_pool_for_each_vip();
             let pool_name = if own_pool { &name } else { "v4" };
-            text += &service(setup, &name, Target::ManyVips, vip, &["tcp"], pool_name);
+            text += &service(setup, &name, many, vip, &["tcp"], pool_name);
             if own_pool {
-                text += &pool(setup, &name, Target::ManyVips, vip);
+                text += &pool(setup, &name, many, vip);
             }
         }
         Self::load(setup, &text)
@@ -87,6 +92,13 @@ impl Balancer {
         self.apply()
     }
 
+    /// Takes in what agents would report: each backend's hand-off slots.
+    pub fn report(&mut self, slots: BTreeMap<IpAddr, BTreeSet<u16>>) -> Result<()> {
+        let reported = |slots: BTreeSet<u16>| Holdings::Reported(slots.into_iter().collect());
+        self.holdings = slots.into_iter().map(|(ip, slots)| (ip, reported(slots))).collect();
+        self.apply()
+    }
+
     /// Sweeps as a running daemon does, and checks that the open flows were recorded.
     pub fn settle(&mut self, traffic: Traffic) -> Result<()> {
         let mut recorded = 0;
@@ -107,17 +119,12 @@ impl Balancer {
         Ok(())
     }
 
-    /// Checks that the program counted nothing but the verdict that was due.
-    pub fn check_counters(&self, traffic: Traffic) -> Result<()> {
-        let due =
-            if traffic.target == Target::NoVip { Verdict::Passed } else { Verdict::Forwarded };
-        let mut counted: Vec<(Reason, u64)> = self.dataplane.counters().reasons;
-        counted.retain(|&(_, packets)| packets > 0);
-        ensure!(
-            counted.iter().all(|(reason, _)| reason.verdict() == due),
-            "{} counted {counted:?}",
-            self.name()
-        );
+    /// Checks that since the last check the program has counted nothing but `due`.
+    pub fn check_counters(&mut self, due: Reason) -> Result<()> {
+        for (reason, packets) in self.dataplane.counters().reasons {
+            let new = packets - self.counted.insert(reason, packets).unwrap_or(0);
+            ensure!(new == 0 || reason == due, "{} counted {new} as {reason:?}", self.name());
+        }
         Ok(())
     }
 
@@ -131,13 +138,15 @@ impl Balancer {
             node: planner.config.node.clone(),
             log_packets: false,
         })?;
-        let mut balancer = Self { setup, planner, dataplane, _pins: pins };
+        let (holdings, counted) = Default::default();
+        let mut balancer = Self { setup, planner, dataplane, holdings, counted, _pins: pins };
         balancer.apply()?;
         Ok(balancer)
     }
 
     fn apply(&mut self) -> Result<()> {
-        self.dataplane.apply(self.planner.plan(|ip| Some(road(ip)), |_| Holdings::Unreported))
+        let holdings = |ip| self.holdings.get(&ip).cloned().unwrap_or_default();
+        self.dataplane.apply(self.planner.plan(|ip| Some(road(ip)), holdings))
     }
 }
 
@@ -148,7 +157,7 @@ fn service(
     setup: Setup,
     name: &str,
     target: Target,
-    vip: u8,
+    vip: u16,
     protocols: &[&str],
     pool: &str,
 ) -> String {
@@ -157,13 +166,13 @@ fn service(
     format!("[service.{name}]\nlisten = {listen:?}\npool = {pool:?}\n{}\n", setup.service)
 }
 
-fn pool(setup: Setup, name: &str, target: Target, vip: u8) -> String {
+fn pool(setup: Setup, name: &str, target: Target, vip: u16) -> String {
     let backends: Vec<_> = target.backends(vip).map(|ip| ip.to_string()).collect();
     format!("[pool.{name}]\nbackends = {backends:?}\n{}\n", setup.pool)
 }
 
 fn own_address(ipv6: bool) -> IpAddr {
-    if ipv6 { [0xfd00, 0, 0, 0, 0, 0, 0, 1].into() } else { [10, 0, 0, 1].into() }
+    if ipv6 { [0xfd00, 0, 0, 0, 0, 0, 0, 1].into() } else { BALANCER.into() }
 }
 
 fn road(backend: IpAddr) -> Road {

@@ -1,16 +1,19 @@
 //! Sends packets through any loaded XDP program, by way of the driver in lb-ebpf.
 
-use std::ops::Range;
+use std::{net::IpAddr, ops::Range};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
     maps::{Array, ProgramArray},
-    programs::{ProgramFd, ProgramInfo, TestRun, TestRunOptions, Xdp, loaded_programs},
+    programs::{
+        Program, ProgramFd, ProgramInfo, SchedClassifier, TestRun, TestRunOptions, Xdp,
+        loaded_programs,
+    },
 };
-use lb_common::driver::{FRAME_LENGTH, RESTORED_WORDS, Run};
+use lb_common::driver::{FRAME_LENGTH, RESTORED_WORDS, Run, Sender, shape};
 
-use crate::traffic::{PORT, Traffic};
+use crate::traffic::{ETHERNET, PORT, Packet, Traffic, innermost};
 
 pub const XDP_PASS: u32 = 2;
 pub const XDP_TX: u32 = 3;
@@ -30,6 +33,14 @@ pub struct Burst {
     pub timed: u32,
 }
 
+/// The timed part of a test run.
+pub struct Timed {
+    /// For each packet, with the driver's share.
+    pub nanoseconds: f64,
+    /// By the monotonic clock.
+    pub period: Range<u64>,
+}
+
 /// What a program made of one packet.
 pub struct Sample {
     pub verdict: u32,
@@ -40,10 +51,28 @@ impl Driver {
     pub fn load() -> Result<Self> {
         let mut object = Ebpf::load(lodestone::BENCHMARK_DRIVER)?;
         for (name, program) in object.programs_mut() {
-            let program: &mut Xdp = program.try_into()?;
-            program.load().with_context(|| format!("cannot load {name}"))?;
+            let loaded = match program {
+                Program::SchedClassifier(filter) => filter.load(),
+                program => <&mut Xdp>::try_from(program)?.load(),
+            };
+            loaded.with_context(|| format!("cannot load {name}"))?;
         }
         Ok(Self(object))
+    }
+
+    /// A TC program that does nothing.
+    pub fn empty_filter(&self) -> Result<&SchedClassifier> {
+        Ok(self.0.program("empty_filter").context("the driver has its programs")?.try_into()?)
+    }
+
+    /// Says where each flow's packets come from, in traffic that comes from backends.
+    pub fn set_senders(&mut self, senders: impl IntoIterator<Item = Sender>) -> Result<()> {
+        let map = self.0.map_mut("SENDERS").context("the driver has its map")?;
+        let mut map = Array::<_, u64>::try_from(map)?;
+        for (flow, sender) in (0..).zip(senders) {
+            map.set(flow, bytemuck::cast::<_, u64>(sender), 0)?;
+        }
+        Ok(())
     }
 
     /// The kernel does not tell a program's kind, but refuses it in the wrong program array.
@@ -69,14 +98,15 @@ impl Driver {
         self.test_run(callee, &traffic.template(), 1)
     }
 
-    /// Sends one packet of each flow, and returns the verdicts. Each takes a test run of its own,
-    /// because one that repeats sleeps for milliseconds, and then sends faster than any client.
+    /// Sends one packet of each flow, and shows `inspect` its verdict and frame. Each takes a test
+    /// run of its own: one that repeats sleeps for milliseconds, then sends faster than any client.
     pub fn send_each(
         &mut self,
         callee: &Callee,
         traffic: Traffic,
         flows: Range<u32>,
-    ) -> Result<Vec<u32>> {
+        mut inspect: impl FnMut(u32, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         // Over 2^32 flows, the cursor's upper half is the flow's number.
         let run = Run {
             cursor: u64::from(flows.start) << 32,
@@ -87,11 +117,16 @@ impl Driver {
         };
         self.prepare(callee, run)?;
         let (program, frame) = (self.program(callee.kind.driver)?, traffic.template());
-        let options = || TestRunOptions { data_in: Some(&frame), ..TestRunOptions::default() };
-        flows.map(|_| Ok(program.test_run(options())?.return_value)).collect()
+        let mut out = [0; 4 * FRAME_LENGTH];
+        for _ in flows {
+            let (data_in, data_out) = (Some(&frame[..]), Some(&mut out[..]));
+            let options = TestRunOptions { data_in, data_out, ..TestRunOptions::default() };
+            let result = program.test_run(options)?;
+            inspect(result.return_value, &out[..result.data_size_out as usize])?;
+        }
+        Ok(())
     }
 
-    /// Returns the nanoseconds that a timed packet took, the driver's share included.
     /// Fails unless every packet came out with the length and destination MAC of `expected`.
     pub fn send(
         &mut self,
@@ -99,7 +134,7 @@ impl Driver {
         traffic: Traffic,
         burst: Burst,
         expected: &Sample,
-    ) -> Result<f64> {
+    ) -> Result<Timed> {
         let mut run = at_random(traffic, burst);
         run.expected_length = expected.frame.len() as u64;
         bytemuck::bytes_of_mut(&mut run.expected_mac)[..6].copy_from_slice(&expected.frame[..6]);
@@ -114,7 +149,8 @@ impl Driver {
             run.sent - run.as_expected,
             run.sent
         );
-        Ok((run.ended_ns - run.started_ns) as f64 / (run.sent - run.warm_up_packets) as f64)
+        let nanoseconds = (run.ended_ns - run.started_ns) as f64 / f64::from(burst.timed);
+        Ok(Timed { nanoseconds, period: run.started_ns..run.ended_ns })
     }
 
     fn prepare(&mut self, callee: &Callee, run: Run) -> Result<()> {
@@ -167,11 +203,17 @@ static KINDS: [Kind; 2] = [
     Kind { driver: "drive_frags", array: "TARGET_FRAGS", empty: "empty_frags" },
 ];
 
+/// Flows whose senders are looked up are taken in order, from a random one.
 fn at_random(traffic: Traffic, burst: Burst) -> Run {
+    let (step, scramble) = if traffic.is_from_backends() {
+        (u64::MAX / u64::from(traffic.flows), 0)
+    } else {
+        (0x9e37_79b9_7f4a_7c15, u64::MAX)
+    };
     Run {
         cursor: fastrand::u64(..),
-        step: 0x9e37_79b9_7f4a_7c15,
-        scramble: u64::MAX,
+        step,
+        scramble,
         flows: traffic.flows.into(),
         warm_up_packets: burst.warm_up.into(),
         total_packets: u64::from(burst.warm_up) + u64::from(burst.timed),
@@ -181,15 +223,24 @@ fn at_random(traffic: Traffic, burst: Burst) -> Run {
 
 fn describe(traffic: Traffic) -> Run {
     let frame = traffic.template();
-    let ipv6 = traffic.target.vip(0).is_ipv6();
-    let vip_end = if ipv6 { &frame[50..54] } else { &frame[30..34] };
+    let sum = |ipv4: &[u8]| u64::from(!u16::from_be_bytes([ipv4[10], ipv4[11]]));
+    let (shape, vip_end) = match traffic.target.vip(0) {
+        IpAddr::V6(vip) => (shape::IPV6, vip.to_bits() as u32),
+        IpAddr::V4(vip) => match traffic.packet {
+            Packet::NatReply => (shape::NAT_REPLY, vip.to_bits()),
+            Packet::HandedBack => (shape::HANDED_BACK, vip.to_bits()),
+            _ => (shape::IPV4, vip.to_bits()),
+        },
+    };
     Run {
         template: bytemuck::pod_read_unaligned(&frame[..8 * RESTORED_WORDS]),
-        ipv6: ipv6.into(),
-        header_sum: (!u16::from_be_bytes([frame[24], frame[25]])).into(),
-        vip_end: u32::from_be_bytes(vip_end.try_into().expect("four bytes")).into(),
+        length: frame.len() as u64,
+        shape,
+        outer_sum: sum(&frame[ETHERNET..]),
+        inner_sum: sum(innermost(&frame)),
+        vip_end: vip_end.into(),
         vip_port: PORT.into(),
-        vip_mask: u64::from(traffic.target.vips()) - 1,
+        vips: traffic.target.vips().into(),
         ..Run::default()
     }
 }

@@ -1,8 +1,12 @@
 //! `cargo xtask bench`: what a packet costs. docs/performance.md explains the method.
 
+mod agent;
 mod balancer;
+mod checks;
+mod cores;
 mod driver;
 mod memory;
+mod opening;
 mod rows;
 mod system;
 mod timing;
@@ -12,21 +16,20 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use lb_tests::Lab;
-use nix::{
-    sched::{CpuSet, sched_getcpu, sched_setaffinity},
-    unistd::Pid,
-};
+use lb_tests::{Host, Lab};
 
 use crate::{
     balancer::Balancer,
+    cores::SecondCore,
     driver::{Driver, find_program},
-    rows::{GUE, IPIP, ROWS, Row, STATELESS_GUE, STATELESS_IPIP, Setup, VARIANT_ROW, VARIANTS},
+    rows::{
+        CASES, Case, GUE, IPIP, ROWS, Row, STATELESS_GUE, STATELESS_IPIP, Setup, TWO_CORES, USUAL,
+    },
     timing::Contender,
     traffic::{PEER_SET_UP, Target},
 };
 
-/// Times a packet through Lodestone's XDP program, and through any other beside it.
+/// Times a packet through Lodestone's XDP program and its agent, and through any other XDP program.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", after_help = PEER_SET_UP)]
 struct Options {
@@ -50,13 +53,13 @@ fn main() -> ExitCode {
     let options = Options::parse();
     let outcome = match &options.whole {
         Some(whole) => whole.run(),
-        None => Lab::new().host("bench").run(|| {
-            // Flow tables and budgets may belong to a CPU.
-            let mut cpu = CpuSet::new();
-            cpu.set(sched_getcpu()?)?;
-            sched_setaffinity(Pid::from_raw(0), &cpu)?;
-            Bench { driver: Driver::load()?, options }.run()
-        }),
+        None => {
+            let host = Lab::new().host("bench");
+            host.run(|| {
+                let spare_cpu = cores::keep_to_this_cpu()?;
+                Bench { driver: Driver::load()?, options, host: host.clone(), spare_cpu }.run()
+            })
+        }
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
@@ -66,17 +69,23 @@ fn main() -> ExitCode {
 struct Bench {
     driver: Driver,
     options: Options,
+    host: Host,
+    spare_cpu: Option<usize>,
 }
 
 impl Bench {
     fn run(mut self) -> Result<()> {
         let rows: Vec<_> = ROWS.iter().filter(|row| self.wants(row.name)).collect();
-        let variants: Vec<_> = VARIANTS.iter().filter(|setup| self.wants(setup.name)).collect();
-        let names = ROWS.iter().map(|row| row.name).chain(VARIANTS.iter().map(|setup| setup.name));
+        let cases: Vec<_> = CASES.iter().filter(|case| self.wants(case.row.name)).collect();
+        let two_cores: Vec<_> = TWO_CORES.iter().filter(|row| self.wants(row.name)).collect();
+        let agents: Vec<_> = agent::ROWS.iter().filter(|row| self.wants(row.name)).collect();
+        let all = ROWS.iter().chain(CASES.iter().map(|case| &case.row)).chain(&TWO_CORES);
+        let names: Vec<_> =
+            all.map(|row| row.name).chain(agent::ROWS.map(|row| row.name)).collect();
         ensure!(
-            !rows.is_empty() || !variants.is_empty(),
+            names.iter().any(|name| self.wants(name)),
             "--rows matches none of these:\n  {}",
-            names.collect::<Vec<_>>().join("\n  ")
+            names.join("\n  ")
         );
         for id in self.options.peer.iter().chain(&self.options.peer_stateless) {
             self.driver.callee(&find_program(*id)?)?;
@@ -84,8 +93,14 @@ impl Bench {
         if !rows.is_empty() {
             self.show_rows(&rows)?;
         }
-        if !variants.is_empty() {
-            self.show_variants(&variants)?;
+        if !cases.is_empty() {
+            self.show_cases(&cases)?;
+        }
+        if !two_cores.is_empty() {
+            self.show_two_cores(&two_cores)?;
+        }
+        if !agents.is_empty() {
+            self.show_agent(&agents)?;
         }
         self.show_memory()
     }
@@ -145,11 +160,64 @@ impl Bench {
         Ok(())
     }
 
-    fn show_variants(&mut self, variants: &[&Setup]) -> Result<()> {
-        println!("\n{:NAME_WIDTH$}{:>8}{:>10}", VARIANT_ROW.name, "ns", "/default");
-        for &&setup in variants {
-            let times = self.measure(VARIANT_ROW, &[setup, GUE], &[]).context(setup.name)?;
-            println!("{:NAME_WIDTH$}{:8.1}{:9.1}x", setup.name, times[0], times[0] / times[1]);
+    fn show_cases(&mut self, cases: &[&Case]) -> Result<()> {
+        let Self { driver, options, .. } = self;
+        println!(
+            "\n{:NAME_WIDTH$}{:>8}{:>10}",
+            format!("Beside {}", USUAL.row.name),
+            "ns",
+            "ratio"
+        );
+        let mut usual = opening::open(driver, USUAL.setup, USUAL.row.traffic)?;
+        let alike = |a: &&Case, b: &&Case| (a.setup, a.row.traffic) == (b.setup, b.row.traffic);
+        for group in cases.chunk_by(alike) {
+            let Case { row, setup } = group[0];
+            let mut balancer = opening::open(driver, *setup, row.traffic).context(row.name)?;
+            for Case { row, .. } in group {
+                let mut measure = || {
+                    let contenders = [
+                        opening::enter(driver, &mut balancer, row)?,
+                        opening::enter(driver, &mut usual, &USUAL.row)?,
+                    ];
+                    let times = timing::time(driver, &contenders, options.rounds);
+                    balancer.check_counters(row.traffic.reason())?;
+                    usual.check_counters(USUAL.row.traffic.reason())?;
+                    times
+                };
+                let times = measure().context(row.name)?;
+                println!("{:NAME_WIDTH$}{:8.1}{:9.1}x", row.name, times[0], times[0] / times[1]);
+            }
+        }
+        Ok(())
+    }
+
+    fn show_two_cores(&mut self, rows: &[&Row]) -> Result<()> {
+        let Self { driver, options, spare_cpu, .. } = self;
+        let mut second = SecondCore::new(spare_cpu.context("two cores cannot be timed on one")?)?;
+        println!("\n{:NAME_WIDTH$}   alone    each   packets   the driver's", "");
+        for row in rows {
+            let mut measure = || {
+                let mut balancer = opening::open(driver, GUE, row.traffic)?;
+                let contender = opening::enter(driver, &mut balancer, row)?;
+                let costs = timing::time_two_cores(driver, &mut second, &contender, options.rounds);
+                balancer.check_counters(row.traffic.reason())?;
+                costs
+            };
+            let [alone, each] = measure().context(row.name)?;
+            let [ours, drivers] =
+                [alone.net / each.net, alone.driver / each.driver].map(|it| 2.0 * it);
+            let (name, alone, each) = (row.name, alone.net, each.net);
+            println!("{name:NAME_WIDTH$}{alone:8.1}{each:8.1}{ours:9.2}x{drivers:14.2}x");
+        }
+        Ok(())
+    }
+
+    fn show_agent(&self, rows: &[&agent::Row]) -> Result<()> {
+        let backend = agent::Backend::start(self.host.lab())?;
+        println!("\n{:NAME_WIDTH$}{:>8}", "", "ns");
+        for row in rows {
+            let time = backend.time(row, self.driver.empty_filter()?, self.options.rounds);
+            println!("{:NAME_WIDTH$}{:8.1}", row.name, time.context(row.name)?);
         }
         Ok(())
     }
@@ -172,41 +240,20 @@ impl Bench {
 
     /// The times of `setups`, then those of `peers`.
     fn measure(&mut self, row: &Row, setups: &[Setup], peers: &[u32]) -> Result<Vec<f64>> {
-        let Self { driver, options } = self;
-        let balancers = setups.iter().map(|setup| Balancer::new(*setup, row.traffic.target));
-        let mut balancers = balancers.collect::<Result<Vec<_>>>()?;
-        let ours = |driver: &mut Driver, balancer: &Balancer| {
-            Contender::new(driver, balancer.name(), balancer.program_id()?)
-        };
-        let theirs = |driver: &mut Driver, id| Contender::new(driver, &format!("peer {id}"), id);
-
-        if row.traffic.is_established() {
-            let mut trackers = Vec::new();
-            for balancer in balancers.iter().filter(|balancer| balancer.tracks_flows()) {
-                trackers.push(ours(driver, balancer)?);
-            }
-            for &id in peers.iter().filter(|&&id| options.peer == Some(id)) {
-                trackers.push(theirs(driver, id)?);
-            }
-            let opened = timing::open_flows(driver, &trackers, row.traffic);
-            // Our own counters name the cause, so they speak first.
-            balancers.iter().try_for_each(|balancer| balancer.check_counters(row.traffic))?;
-            opened?;
-        }
+        let Self { driver, options, .. } = self;
+        let tracker = options.peer.filter(|id| peers.contains(id));
+        let mut balancers = opening::open_beside(driver, setups, tracker, row.traffic)?;
         let mut contenders = Vec::new();
         for balancer in &mut balancers {
-            if row.unsettled {
-                balancer.replace_backends()?;
-            }
-            balancer.settle(row.traffic)?;
-            contenders.push(ours(driver, balancer)?);
+            contenders.push(opening::enter(driver, balancer, row)?);
         }
         for &id in peers {
-            contenders.push(theirs(driver, id)?);
+            contenders.push(Contender::peer(driver, id, row.traffic)?);
         }
-        let times = timing::time(driver, &contenders, row.traffic, options.rounds)?;
-        balancers.iter().try_for_each(|balancer| balancer.check_counters(row.traffic))?;
-        Ok(times)
+        let times = timing::time(driver, &contenders, options.rounds);
+        // Our own counters name the cause of a failure, so they speak first.
+        balancers.iter_mut().try_for_each(|it| it.check_counters(row.traffic.reason()))?;
+        times
     }
 }
 
