@@ -31,6 +31,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 pub struct Greeting {
     pub version: String,
     pub started: SystemTime,
+    /// Why the last upgrade led back to this binary.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_upgrade: Option<String>,
 }
 
 /// A connection to a running agent.
@@ -69,8 +72,11 @@ impl Caller {
 
 /// Returns when a caller has asked for an upgrade, and the installed binary can take over.
 pub(super) async fn await_upgrade(listener: UnixListener, installed: &Installed) {
-    let greeting =
-        Greeting { version: env!("CARGO_PKG_VERSION").into(), started: SystemTime::now() };
+    let greeting = Greeting {
+        version: env!("CARGO_PKG_VERSION").into(),
+        started: SystemTime::now(),
+        failed_upgrade: Installed::failed_upgrade(),
+    };
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;

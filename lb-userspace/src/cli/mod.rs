@@ -39,6 +39,7 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::Erro
 
 use crate::{
     config::{Keyword, Role},
+    daemon::Installed,
     privilege,
 };
 
@@ -55,6 +56,7 @@ pub fn main() -> ExitCode {
         outcome
     });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
+    Installed::fall_back(&error);
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
         usage.exit();
     }

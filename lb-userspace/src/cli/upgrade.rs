@@ -106,6 +106,9 @@ async fn agent(options: &Options) -> Result<Option<Upgrade>> {
         Some(Caller::connect(&socket).await.ok()??.greeting).filter(|new| *new != old)
     })
     .await?;
+    if let Some(why) = new.failed_upgrade {
+        bail!("not upgraded, and the old agent runs on: {why}");
+    }
     Ok(Some(Upgrade { path, from: old.version, to: new.version }))
 }
 

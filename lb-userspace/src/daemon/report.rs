@@ -40,6 +40,7 @@ impl<T: Tier> Daemon<T> {
             warnings: self.fault.iter().cloned().collect(),
             behind: self.fault.is_some(),
             reload_failed: self.reload_failed,
+            failed_upgrade: super::Installed::failed_upgrade().unwrap_or_default(),
             ..Status::default()
         };
         self.tier.describe(&mut status);

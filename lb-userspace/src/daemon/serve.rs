@@ -96,8 +96,9 @@ pub async fn serve_resumably<T: Tier>(
     outcome.map(|desired| (exit, desired))
 }
 
-/// Lets systemd, if it started this process, go on with the units that wait for it.
+/// Ends the start. Lets systemd, if it started this process, go on with the units that wait for it.
 pub fn tell_service_manager() {
+    Installed::note_start();
     if let Err(fault) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         tracing::warn!("cannot tell the service manager that the start is complete: {fault}");
     }

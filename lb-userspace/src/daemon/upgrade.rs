@@ -1,7 +1,11 @@
-//! Handing over to the binary that is installed now.
+//! Handing over to the binary that is installed now, and back if that cannot start.
+//!
+//! The old binary's file has been replaced by then, so the new one gets it as its standard input.
 
 use std::{
-    env, io,
+    env,
+    fs::File,
+    io,
     os::unix::process::CommandExt,
     path::{self, Path, PathBuf},
     process::{Command, Stdio},
@@ -9,6 +13,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use nix::{sys::prctl, unistd::dup2_stdin};
+use tracing::{error, warn};
 
 /// Given this flag beside a daemon's own, a binary checks that it could start, and changes nothing.
 pub const PREFLIGHT_FLAG: &str = "--preflight";
@@ -16,6 +22,12 @@ pub const PREFLIGHT_FLAG: &str = "--preflight";
 pub const CAN_START: &str = "lodestone can start";
 
 const PREFLIGHT_TIME: Duration = Duration::from_secs(30);
+/// Set for a binary that an upgrade starts.
+const UPGRADING: &str = "LODESTONE_UPGRADING";
+/// Tells the old binary why it runs again.
+const FAILURE: &str = "LODESTONE_FAILED_UPGRADE";
+const OWN_BINARY: &str = "/proc/self/exe";
+const STANDARD_INPUT: &str = "/proc/self/fd/0";
 
 /// The path that this daemon was started by. An upgrade puts another binary there.
 #[derive(Clone, Debug)]
@@ -54,14 +66,56 @@ impl Installed {
     /// Replaces this process, keeping its id and arguments. If the binary has vanished since the
     /// preflight, the running one starts again. Returns only if that fails too.
     pub fn execute(&self) -> io::Error {
-        let error = self.command().exec();
-        tracing::error!("cannot run {:?}, so the old binary goes on: {error}", self.0);
-        Self("/proc/self/exe".into()).command().arg0(&self.0).exec()
+        let own = File::open(OWN_BINARY).map_or_else(|_| Stdio::null(), Stdio::from);
+        let error = self.command().env(UPGRADING, "1").stdin(own).exec();
+        self.go_back_to(OWN_BINARY, &format!("cannot run {}: {error}", self.0.display()))
+    }
+
+    /// Runs the old binary again, if an upgrade started this one and its start has failed.
+    pub fn fall_back(error: &anyhow::Error) {
+        if env::var_os(UPGRADING).is_some()
+            && Path::new(STANDARD_INPUT).is_file()
+            && let Ok(installed) = Self::find()
+        {
+            let why = format!("{} cannot start: {error:#}", installed.0.display());
+            error!(
+                "cannot go back to the old binary: {}",
+                installed.go_back_to(STANDARD_INPUT, &why)
+            );
+        }
+    }
+
+    /// Ends an upgrade, whichever binary it led to. A later error is no reason to go back.
+    pub fn note_start() {
+        if let Some(why) = Self::failed_upgrade() {
+            error!("not upgraded, and the old binary runs again: {why}");
+            // The kernel has named the process after the path in /proc.
+            let _ = prctl::set_name(c"lodestone");
+        }
+        if [UPGRADING, FAILURE].iter().any(|name| env::var_os(name).is_some())
+            && let Err(error) = File::open("/dev/null").and_then(|null| Ok(dup2_stdin(null)?))
+        {
+            warn!("cannot close the old binary: {error}");
+        }
+    }
+
+    /// Why this process is not the binary that an upgrade was meant to start.
+    pub fn failed_upgrade() -> Option<String> {
+        env::var(FAILURE).ok()
     }
 
     pub fn command(&self) -> Command {
-        let mut command = Command::new(&self.0);
-        command.args(env::args_os().skip(1));
+        self.command_for(&self.0)
+    }
+
+    fn go_back_to(&self, binary: &str, why: &str) -> io::Error {
+        self.command_for(binary.as_ref()).env(FAILURE, why.replace('\0', "")).exec()
+    }
+
+    fn command_for(&self, binary: &Path) -> Command {
+        let mut command = Command::new(binary);
+        command.arg0(&self.0).args(env::args_os().skip(1));
+        command.env_remove(UPGRADING).env_remove(FAILURE);
         command
     }
 }

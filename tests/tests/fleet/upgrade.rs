@@ -12,6 +12,15 @@ use serde_json::Value;
 
 use crate::{B1, assert_fails, with_max_flows};
 
+/// Once past its checks, it finds the config broken. Whoever reads that next finds it whole.
+const FAILS_AFTER_ITS_CHECKS: &str = r#"#!/bin/sh
+if [ "$4" != --preflight ]; then
+    mv "$3" whole && mkfifo "$3"
+    { mv whole "$3"; echo broken; } >"$3" &
+fi
+exec REAL "$@"
+"#;
+
 /// A link that was once detached never works again, so while this stays the same and packets
 /// flow, the interface has had a program at every instant.
 fn link_id(balancer: &Host) -> u64 {
@@ -102,7 +111,23 @@ fn a_failed_upgrade_leaves_the_old_daemon_and_agent_running() {
     lb.lodestone("ready");
 
     backend.sh("cp good state/agent.json");
-    backend.lodestone("upgrade --only agent");
+    lb.sh("rmdir /sys/fs/bpf/lodestone/balancer/v9");
+    fleet.daemons.clear();
+    install(lb, lodestone_binary());
+    let mut daemon = lb.spawn_sh("run", "./installed run --config lodestone.toml");
+    daemon.wait_for_log("took over");
+    for (host, process) in [(lb, &mut daemon), (backend, &mut agent)] {
+        host.write(
+            "script",
+            FAILS_AFTER_ITS_CHECKS.replace("REAL", &lodestone_binary().to_string_lossy()),
+        );
+        // A file that this process wrote might still be open in a child, and could not be run.
+        host.sh("install script failing");
+        install(host, "failing");
+        assert_fails(&host.try_lodestone("upgrade"), 1, "invalid TOML");
+        process.wait_for_log("the old binary runs again");
+        host.lodestone("upgrade");
+    }
     agent.assert_running();
     held.assert_alive();
     stream.assert_none_lost("failed upgrades");
