@@ -81,3 +81,34 @@ pub fn compare(own: &Member, other: &Member) -> FleetMember {
 fn hex(hasher: &Xxh3) -> String {
     format!("{:016x}", hasher.digest())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::{
+        config::Source,
+        pool::{self, Settings},
+    };
+
+    /// With other digests, a fleet would seem to disagree while it is being upgraded.
+    #[test]
+    fn the_digests_of_the_first_release_stay() {
+        let text = "[node]\ninterfaces = 'eth0'\n[fleet.etcd]\nendpoints = 'a.test:2379'\n\
+                    [pool.web]\nbackends = [{ address = '10.0.2.1:80', weight = 3 }]";
+        let file = Source { name: "file".into(), text: text.into() };
+        let (desired, now) = (Desired::start(file, None).unwrap().desired, Instant::now());
+        let mut pool = Pool::new(Settings::new(&Default::default(), Vec::new(), false), now);
+        let endpoint = desired.members("web")[0].endpoint;
+        let member = pool::Member { endpoint, weight: 3, backup: false, quic_id: None };
+        pool.set_members([member], now).unwrap();
+        pool.advance(now);
+        let Digests { config, backends, health } =
+            Digests::new(Digests::of_config(&desired), [&pool].into_iter());
+        assert_eq!(
+            [config, backends, health],
+            ["41f0a6eb52651c43", "e69c0e45084c32ab", "e12ef9d2eb86ceeb"]
+        );
+    }
+}

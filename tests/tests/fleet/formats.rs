@@ -10,11 +10,14 @@ use std::{
 use lb_common::hash::{Flow, slot, split_hash};
 use lb_tests::Site;
 use lodestone::{
+    api::proto::Event,
     config::{Desired, Source},
     store::{self, Store},
 };
 
 const STATE: &str = include_str!("stored/state-1.json");
+const STATE_IN_FLEET: &str = include_str!("stored/state-in-fleet-1.json");
+const EVENTS: &str = include_str!("stored/events-1.jsonl");
 const MEMORY: &str = include_str!("stored/memory-1.json");
 const AGENT: &str = include_str!("stored/agent-1.json");
 const ANNOUNCED: &str = include_str!("stored/announced-1.json");
@@ -78,6 +81,25 @@ fn state_and_memory_of_format_1_keep_their_meaning() {
     assert_eq!(leaving.removal_deadline, deadline);
     let answer = memory.answers["web"][&"a.test:80".parse().unwrap()][0];
     assert_eq!((answer.endpoint.to_string(), answer.weight), ("[2001:db8::1]:80".into(), Some(2)));
+}
+
+#[test]
+fn a_fleets_copy_and_events_of_format_1_are_read_and_written_alike() {
+    let dir = tempfile::tempdir().unwrap();
+    let files = [("state.json", STATE_IN_FLEET), ("events.v1.jsonl", EVENTS)];
+    files.iter().for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
+    let store = Store::open(&dir).unwrap();
+
+    let text = "[node]\ninterfaces = 'eth0'\n[fleet.etcd]\nendpoints = 'http://10.0.0.1:2379'";
+    let file = Source { name: "lb.toml".into(), text: text.into() };
+    let desired = Desired::start(file, store.load().unwrap()).unwrap().desired;
+    assert_eq!((desired.stamp(), desired.members("web").len()), (9000, 1));
+
+    store.save(desired.state()).unwrap();
+    store.replace_events(&store.events::<Event>().unwrap()).unwrap();
+    for (name, text) in files {
+        assert_eq!(fs::read_to_string(dir.path().join(name)).unwrap().trim(), text.trim());
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod failover;
 mod formats;
+mod pins;
 mod print;
 mod restart;
 mod upgrade;

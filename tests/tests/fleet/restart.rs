@@ -162,6 +162,8 @@ fn a_full_disk_a_damaged_file_and_a_second_daemon_lose_nothing() {
     let mut daemon = take_over(lb, &config);
     assert_fails(&lb.try_lodestone(&format!("backend weight web {B1} 8")), 1, "free some space");
     assert_eq!(weight(lb, B1), 7);
+    lb.lodestone("withdraw");
+    lb.lodestone("announce");
     backend.lodestone("upgrade");
     stream.assert_none_lost("restarts on a full disk");
     lb.sh("rm state/filler");
