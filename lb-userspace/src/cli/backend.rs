@@ -6,8 +6,9 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 
 use super::{Options, output, remote, usage_error, wait};
-use crate::api::proto::{
-    AddBackendRequest, BackendRequest, RemoveBackendRequest, SetWeightRequest,
+use crate::{
+    api::proto::{AddBackendRequest, BackendRequest, RemoveBackendRequest, SetWeightRequest},
+    config::parse_duration,
 };
 
 #[derive(Subcommand)]
@@ -89,7 +90,7 @@ pub struct UntilIdle {
     #[arg(long)]
     wait: bool,
     /// The deadline of --wait, such as 30s [default: the pool's drain_timeout]
-    #[arg(long, requires = "wait", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, requires = "wait", value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
 }
 
@@ -99,7 +100,7 @@ pub struct UntilUp {
     #[arg(long)]
     wait: bool,
     /// The deadline of --wait
-    #[arg(long, requires = "wait", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, requires = "wait", value_name = "TIME", value_parser = parse_duration)]
     #[arg(default_value = "1m")]
     timeout: Duration,
 }

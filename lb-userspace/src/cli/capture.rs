@@ -8,7 +8,7 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -76,13 +76,6 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
     let to_stdout = arguments.write.as_ref().is_some_and(|path| path.as_os_str() == "-");
     if to_stdout && io::stdout().is_terminal() {
         return Err(wrong_usage("pcapng is not text; pipe it to `tshark -r -`, or name a file"));
-    }
-    let is_one_of_several = super::servers::OUTLET.try_with(|_| ()).is_ok();
-    if is_one_of_several && (arguments.write.is_some() || options.json) {
-        return Err(wrong_usage("--write and --json take one --server at a time"));
-    }
-    if arguments.agent && options.target.is_some() {
-        return Err(wrong_usage("an agent has no API; run this on its host, without --server"));
     }
     let (stop, stopped) = oneshot::channel::<()>();
     let mut events = open(&arguments, options, stopped).await?;
@@ -163,7 +156,7 @@ async fn open(
         ));
     }
     if !agent::is_set_up(&settings) {
-        return Err(anyhow!("no agent is set up here; start one with `lodestone agent`"));
+        bail!("no agent is set up here; start one with `lodestone agent`");
     }
     let source = Source { tap: agent::tap(&settings, &order.filter)?, reasons, names: None };
     Ok(ReceiverStream::new(capture::start(source, order, stopped)).map(Ok).boxed())

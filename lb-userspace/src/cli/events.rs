@@ -20,6 +20,7 @@ use crate::{
         Client,
         proto::{Event, EventsRequest},
     },
+    config::parse_duration,
     observe::{events::Journal, unix_ms},
     store,
 };
@@ -126,7 +127,7 @@ fn describe(Event { unix_ms, level, kind, message, reason, by, .. }: &Event) -> 
 
 fn since(text: &str) -> Result<SystemTime, &'static str> {
     let text = text.trim();
-    let age = humantime::parse_duration(text.strip_suffix(" ago").unwrap_or(text));
+    let age = parse_duration(text.strip_suffix(" ago").unwrap_or(text));
     age.map(|age| SystemTime::now().checked_sub(age).unwrap_or(UNIX_EPOCH))
         .or_else(|_| humantime::parse_rfc3339_weak(text))
         .or_else(|_| humantime::parse_rfc3339_weak(&format!("{text} 00:00:00")))

@@ -54,11 +54,6 @@ pub fn error(error: &anyhow::Error) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// Whether the command runs for several servers at once.
-pub fn is_shared() -> bool {
-    OUTLET.try_with(|_| ()).is_ok()
-}
-
 fn through_outlet(text: String) -> Option<String> {
     OUTLET.try_with(|outlet| outlet.pass(&text)).unwrap_or(Some(text))
 }

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use humantime::format_duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Options, output, remote};
+use super::{Options, output, remote, servers};
 use crate::{
     api::proto::{BackendRequest, GetStatusRequest, WaitIdleRequest},
     config::BackendAddress,
@@ -44,9 +44,11 @@ pub async fn until_idle(
 }
 
 pub async fn until_up(target: &BackendRequest, timeout: Duration, options: &Options) -> Result<()> {
-    let address = target.address.parse::<BackendAddress>().map_err(|e| anyhow!("{e}"))?.to_string();
+    let address = target.address.parse::<BackendAddress>()?;
+    // As in the change itself, an address without a port finds a backend that has one.
+    let is_meant = |known: &str| known.parse().is_ok_and(|known| address.means(&known));
     let mut daemon = remote::connect(options).await?;
-    let bar = progress("{spinner} {prefix} {msg}", &address)?;
+    let bar = progress("{spinner} {prefix} {msg}", &address.to_string())?;
     let start = Instant::now();
     loop {
         let request = GetStatusRequest { pool: target.pool.clone() };
@@ -56,7 +58,7 @@ pub async fn until_up(target: &BackendRequest, timeout: Duration, options: &Opti
             .iter()
             .flat_map(|pool| &pool.backends)
             .filter(|backend| !backend.removed)
-            .filter(|backend| backend.address == address || backend.name == address)
+            .filter(|backend| is_meant(&backend.address) || is_meant(&backend.name))
             .peekable();
         let found = backends.peek().is_some();
         let holdup = match backends.find(|backend| backend.state != "up") {
@@ -76,7 +78,7 @@ pub async fn until_up(target: &BackendRequest, timeout: Duration, options: &Opti
 
 fn progress(template: &str, address: &str) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template(template)?.progress_chars("=> ");
-    let bar = if output::is_shared() { ProgressBar::hidden() } else { ProgressBar::new(0) };
+    let bar = if servers::are_several() { ProgressBar::hidden() } else { ProgressBar::new(0) };
     let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
     bar.set_prefix(address.to_owned());
     bar.enable_steady_tick(POLL);
