@@ -1,5 +1,7 @@
 //! Builds the eBPF objects that the library embeds, and the code of the gRPC API.
 
+mod ebpf_cargo;
+
 use std::{
     env, fs,
     path::{Path, PathBuf},
@@ -8,7 +10,6 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-const TARGET: &str = "bpfel-unknown-none";
 const OBJECTS: [&str; 3] = ["balancer", "agent", "driver"];
 
 fn main() -> Result<()> {
@@ -37,28 +38,18 @@ fn build_api(out_dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// aya-build cannot select the v3 instruction set, which has atomics and 32-bit jumps.
 fn build_ebpf(out_dir: PathBuf) -> Result<()> {
     for source in ["../lb-ebpf", "../lb-common"] {
         println!("cargo::rerun-if-changed={source}");
     }
-    // Beside the profiles' folders, so that check, clippy and every build share one result.
-    let target_dir = out_dir.ancestors().nth(4).context("OUT_DIR is too shallow")?.join("bpf");
-    let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::var("CARGO_CFG_TARGET_ARCH")?);
-    let flags = [&arch, "-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"];
     check_tools()?;
-    let status = Command::new(env::var("CARGO")?)
-        .args(["build", "--package=lb-ebpf", "--bins", "--profile=ebpf", "-Zbuild-std=core"])
-        .args(["--target", TARGET, "--target-dir"])
-        .arg(&target_dir)
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .status()?;
-    ensure!(status.success(), "the eBPF programs did not build");
+    let target_dir = out_dir.ancestors().nth(4).context("OUT_DIR is too shallow")?;
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.arg("build").env_remove("RUSTC_WORKSPACE_WRAPPER");
+    let built = ebpf_cargo::aim(&mut cargo, &env::var("CARGO_CFG_TARGET_ARCH")?, target_dir);
+    ensure!(cargo.status()?.success(), "the eBPF programs did not build");
     for object in OBJECTS {
-        let built = target_dir.join(TARGET).join("ebpf").join(object);
-        fs::copy(built, out_dir.join(object))?;
+        fs::copy(built.join(object), out_dir.join(object))?;
     }
     Ok(())
 }

@@ -1,5 +1,8 @@
 //! `cargo xtask`. It builds with nothing but cargo, because it installs everything else.
 
+#[path = "../../lb-userspace/ebpf_cargo.rs"]
+mod ebpf_cargo;
+mod fuzz;
 mod package;
 mod setup;
 mod test;
@@ -9,6 +12,7 @@ use std::{
     env,
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -37,6 +41,16 @@ enum Task {
         /// Run only the tests on Debian's kernels, in QEMU
         #[arg(long)]
         kernels: bool,
+    },
+    /// Feed the parsers damaged addresses, configs, reports, stored state and packets
+    Fuzz {
+        /// Run only the tests whose names start with `fuzz_` and this text
+        name: Option<String>,
+        #[arg(long, default_value_t = 300)]
+        seconds: u64,
+        /// The first seed, to repeat a run [default: from the clock]
+        #[arg(long)]
+        seed: Option<u64>,
     },
     /// Build a static binary and a .deb, in target/package
     Package {
@@ -96,6 +110,10 @@ fn perform(task: Task) -> Result<()> {
                 test::run_tests(filter.as_deref())?;
             }
             vm::run_tests(filter.as_deref())
+        }
+        Task::Fuzz { name, seconds, seed } => {
+            setup::ebpf_toolchain()?;
+            fuzz::run_for(Duration::from_secs(seconds), seed, &name.unwrap_or_default())
         }
         Task::Package { test } => {
             setup::for_package()?;

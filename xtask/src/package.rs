@@ -5,10 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use xtask::deb;
 
-use crate::shell::{cargo, cargo_as_root, run, say};
+use crate::shell::{cargo, cargo_as_root, run, say, target_dir};
 
 /// Builds the static binary that users get.
 pub fn binary() -> Result<PathBuf> {
@@ -16,12 +16,12 @@ pub fn binary() -> Result<PathBuf> {
     // Only the last link differs, so this shares its work with other release builds.
     run(cargo("rustc --locked --release --package lb-userspace --bin lodestone --")
         .args(["-Ctarget-feature=+crt-static", "-Cstrip=symbols"]))?;
-    Ok(target()?.join("release/lodestone"))
+    Ok(target_dir()?.join("release/lodestone"))
 }
 
 /// Returns the copy of the binary that lies beside the .deb.
 pub fn build() -> Result<PathBuf> {
-    let (built, folder) = (binary()?, target()?.join("package"));
+    let (built, folder) = (binary()?, target_dir()?.join("package"));
     let binary = folder.join("lodestone");
     fs::create_dir_all(&folder)?;
     fs::copy(built, &binary)?;
@@ -42,8 +42,4 @@ pub fn test(packaged: &Path) -> Result<()> {
         run(tests.env("LAB_LODESTONE", binary))?;
     }
     Ok(fs::remove_dir_all(root)?)
-}
-
-fn target() -> Result<PathBuf> {
-    Ok(env::current_exe()?.ancestors().nth(2).context("xtask lies in target/debug")?.into())
 }

@@ -93,7 +93,7 @@ pub fn for_tests() -> Result<()> {
     grpcurl()
 }
 
-fn ebpf_toolchain() -> Result<()> {
+pub fn ebpf_toolchain() -> Result<()> {
     rust_src()?;
     if !is_installed("bpf-linker") {
         say(&format!("Installing {BPF_LINKER}, which links eBPF programs, with cargo"));

@@ -70,7 +70,8 @@ pub fn output(line: &str) -> Result<String> {
 pub fn printed_by(command: &mut Command) -> Result<String> {
     let line = show(command);
     let output = command.output().with_context(|| format!("cannot start `{line}`"))?;
-    ensure!(output.status.success(), "`{line}`: {}", String::from_utf8_lossy(&output.stderr));
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    ensure!(output.status.success(), "`{line}`: {stdout}{stderr}");
     Ok(String::from_utf8(output.stdout)?.trim().into())
 }
 
@@ -85,6 +86,11 @@ pub fn is_installed(program: &str) -> bool {
 
 pub fn find_program(program: &str) -> Option<PathBuf> {
     env::split_paths(&search_path()).map(|dir| dir.join(program)).find(|path| path.is_file())
+}
+
+/// Wherever cargo was told to build: xtask itself lies in its `debug`.
+pub fn target_dir() -> Result<PathBuf> {
+    Ok(env::current_exe()?.ancestors().nth(2).context("xtask is in no target folder")?.into())
 }
 
 /// Where `cargo install` puts programs.

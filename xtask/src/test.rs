@@ -1,17 +1,12 @@
 //! `cargo xtask test`.
 
-use std::{
-    env::{self, consts::ARCH},
-    fs, iter,
-    process::Command,
-    sync::Mutex,
-    thread,
-};
+use std::{env::consts::ARCH, fs, iter, process::Command, sync::Mutex, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::{
-    shell::{cargo, cargo_as_root, run, say},
+    ebpf_cargo,
+    shell::{cargo, cargo_as_root, run, say, target_dir},
     vm::GUESTS_ONLY,
 };
 
@@ -32,16 +27,9 @@ pub fn lint() -> Result<()> {
     run(&mut cargo("check --locked --workspace"))?;
 
     say("Linting for eBPF");
-    // The folder and flags of lb-userspace/build.rs, so that `core` is built only once.
-    let arch = format!("--cfg=bpf_target_arch=\"{ARCH}\"");
-    let flags = [&arch, "-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"];
-    let folder = env::current_exe()?.ancestors().nth(2).context("no target folder")?.join("bpf");
-    run(cargo("clippy --locked --package lb-ebpf --lib --bins -Zbuild-std=core")
-        .args(["--target=bpfel-unknown-none", "--profile=ebpf", "--target-dir"])
-        .arg(folder)
-        .args(["--", "-D", "warnings"])
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
+    let mut clippy = cargo("clippy --locked --lib");
+    ebpf_cargo::aim(&mut clippy, ARCH, &target_dir()?);
+    run(clippy.args(["--", "-D", "warnings"]))
 }
 
 pub fn run_tests(filter: Option<&str>) -> Result<()> {

@@ -142,3 +142,46 @@ fn write(path: &Path, stored: &Stored) -> io::Result<()> {
     file.write_all(&serde_json::to_vec_pretty(stored)?)?;
     file.commit()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fuzz::{reshaped, seeded, stored_values};
+
+    const FORMAT_1: &str = include_str!("../../../tests/tests/fleet/stored/agent-duties-1.json");
+
+    fn saved(text: &str) -> (tempfile::TempDir, Result<Option<Stored>>) {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(path(dir.path()), text).unwrap();
+        let stored = read(&path(dir.path()));
+        (dir, stored)
+    }
+
+    #[test]
+    fn format_1_stays_as_it_is() {
+        let (dir, stored) = saved(FORMAT_1);
+        let stored = stored.unwrap().unwrap();
+        assert_eq!(stored.changes.duties.listens().count(), 1);
+        write(&path(dir.path()), &stored).unwrap();
+        assert_eq!(fs::read_to_string(path(dir.path())).unwrap(), FORMAT_1.trim_end());
+    }
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+
+        #[test]
+        fn fuzz_records(record in reshaped(FORMAT_1.parse().unwrap(), stored_values())) {
+            match saved(&record.to_string()).1 {
+                Ok(stored) => {
+                    let stored = stored.unwrap();
+                    let again = saved(&serde_json::to_string(&stored).unwrap()).1.unwrap().unwrap();
+                    prop_assert!(again.changes == stored.changes);
+                    prop_assert!(stored.changes.duties.listens().all(|(it, _)| !it.ports().is_empty()));
+                }
+                Err(error) => prop_assert!(error.to_string().contains("nothing was changed")),
+            }
+        }
+    }
+}

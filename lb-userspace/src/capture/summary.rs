@@ -81,8 +81,10 @@ fn gue(attempt: Try) -> String {
 #[cfg(test)]
 mod tests {
     use etherparse::PacketBuilder;
+    use proptest::prelude::*;
 
     use super::*;
+    use crate::fuzz::{PACKET, damaged, seeded};
 
     fn handed_back() -> Vec<u8> {
         let mut inner = vec![0, protocol::IPV6, 0, 0];
@@ -103,17 +105,12 @@ mod tests {
         );
     }
 
-    #[test]
-    fn a_cut_or_damaged_frame_still_gets_a_line() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..5000 {
-            let mut frame = handed_back();
-            for _ in 0..random.u8(..4) {
-                let place = random.usize(..frame.len());
-                frame[place] = random.u8(..);
-            }
-            frame.truncate(random.usize(..=frame.len()));
-            assert_eq!(summarise(&frame).lines().count(), 1, "{frame:02x?}");
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn fuzz_frames(frame in damaged(&[handed_back()], PACKET)) {
+            prop_assert_eq!(summarise(&frame).lines().count(), 1);
         }
     }
 }

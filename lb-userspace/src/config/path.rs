@@ -85,7 +85,7 @@ fn hides_dots(segment: &str, is_last: bool) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::{collection::vec, prelude::*, sample::select};
 
     use super::*;
 
@@ -119,20 +119,30 @@ mod tests {
         }
     }
 
+    #[rustfmt::skip]
+    const PIECES: &[&str] = &[
+        "/", "/", ".", "..", "a", ";", ":", "\\", "é", "%", "2e", "%2e", "%2f", "%3b", "%25", "%61", "%00",
+    ];
+
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(7),
-            failure_persistence: None,
-            ..ProptestConfig::with_cases(2000)
-        })]
+        #![proptest_config(crate::fuzz::seeded(2000))]
 
         #[test]
-        fn the_normal_form_is_final(path in "/(/|\\.|a|;|%2e|%2f|%25|%61|2e){0,10}") {
-            if let Ok(normal) = normalise_path(&path, true) {
-                prop_assert_eq!(&normalise_path(&normal, true).unwrap(), &normal);
-                prop_assert!(!normal.contains("//"));
-                prop_assert!(normal.split('/').all(|segment| segment != ".." && segment != "."));
-            }
+        fn fuzz_paths(
+            path in vec(select(PIECES), 0..10).prop_map(|pieces| format!("/{}", pieces.concat())),
+            encoded_slashes: bool,
+        ) {
+            let normal = normalise_path(&path, encoded_slashes).ok();
+            // This one cannot take the short cut.
+            let detour = format!("/.{path}");
+            prop_assert_eq!(&normalise_path(&detour, encoded_slashes).ok(), &normal);
+            let Some(normal) = normal else { return Ok(()) };
+            prop_assert_eq!(&normalise_path(&normal, encoded_slashes).unwrap(), &normal);
+            prop_assert!(!normal.contains("//") && normal.len() <= 3 * path.len());
+            // As read by a server that decodes first, and then drops parameters.
+            let decoded = normal.replace("%2F", "/").replace("%3B", ";");
+            let mut names = decoded.split('/').map(|segment| segment.split(';').next());
+            prop_assert!(names.all(|name| !matches!(name, Some("." | ".."))));
         }
     }
 }

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
@@ -40,8 +41,14 @@ pub fn format_ports(ports: &RangeInclusive<u16>) -> String {
 
 /// Reads `500ms`, `1.5s` or `1h 30m`.
 pub fn parse_duration(text: &str) -> Result<Duration, Problem> {
+    // humantime panics on a sum of exactly 2^64 s, which these bounds keep out of reach.
+    // It skips spaces within a number.
+    let word = text.trim();
+    let digits = |number: &str| number.bytes().filter(u8::is_ascii_digit).count();
+    let is_modest = word.len() <= 64 && word.split(char::is_alphabetic).all(|it| digits(it) <= 10);
     // Folding case also keeps `5M` from meaning five months.
-    humantime::parse_duration(&text.trim().to_lowercase()).map_err(|_| {
+    let read = || humantime::parse_duration(&word.to_lowercase()).ok();
+    is_modest.then(read).flatten().ok_or_else(|| {
         let fix = "write a number and a unit, such as \"500ms\", \"30s\", \"5m\" or \"1h\"";
         Problem::new(format!("{} is not a duration", quote(text)), fix)
     })
@@ -181,6 +188,14 @@ pub(super) fn parse_ip(text: &str) -> Result<IpAddr, Problem> {
     text.parse().map(|ip: IpAddr| ip.to_canonical()).map_err(|_| {
         let fix = "write one such as 192.0.2.10 or 2001:db8::10; before a port, [2001:db8::10]:80";
         Problem::new(format!("{} is not an IP address", quote(text)), fix)
+    })
+}
+
+/// Reads a prefix, or an address as the prefix that holds it alone.
+pub(super) fn parse_prefix(text: &str) -> Result<IpNet, Problem> {
+    text.parse().or_else(|_| parse_ip(text).map(IpNet::from)).map_err(|_| {
+        let cause = format!("{} is neither an address nor a prefix", quote(text));
+        Problem::new(cause, "write one such as 10.0.1.1 or 10.0.1.0/24")
     })
 }
 

@@ -142,10 +142,13 @@ pub fn decode<T: DeserializeOwned>(entry: &KeyValue) -> Result<T, Unreadable> {
 mod tests {
     use std::time::Duration;
 
+    use proptest::prelude::*;
+
     use super::*;
     use crate::{
         config::{Change, Desired, Source},
         fleet::{Digests, Member},
+        fuzz::{TEXT, damaged_text, reshaped, seeded, stored_values},
     };
 
     const FILE: &str = "\u{feff}# A comment.\r\n[pool.web]\r\nbackends = ['10.0.2.1']\r\n\
@@ -183,6 +186,7 @@ mod tests {
         let written = [encode(&config), encode(&head), encode(&member)];
         assert_eq!(written.map(|it| String::from_utf8(it).unwrap()), [CONFIG, HEAD, MEMBER]);
         assert_eq!(found(Some(CONFIG), Some(HEAD)), Found::Shared(Shared { config, head }));
+        assert_eq!(decode(&KeyValue { value: MEMBER.into(), ..KeyValue::default() }), Ok(member));
     }
 
     #[test]
@@ -204,5 +208,34 @@ mod tests {
     #[test]
     fn stamps_grow_when_the_clock_is_behind() {
         assert_eq!(Head::next(41, UNIX_EPOCH, Overrides::default(), &[]).stamp, 42);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn fuzz_what_etcd_holds(
+            config in prop_oneof![3 => Just(CONFIG.to_owned()), 1 => damaged_text(&[CONFIG], TEXT)],
+            head in prop_oneof![
+                3 => reshaped(HEAD.parse().unwrap(), stored_values()).prop_map(|it| it.to_string()),
+                1 => damaged_text(&[HEAD], TEXT),
+            ],
+        ) {
+            let Found::Shared(shared) = found(Some(&config), Some(&head)) else { return Ok(()) };
+            let written = String::from_utf8(encode(&shared.head)).unwrap();
+            prop_assert_eq!(found(Some(&config), Some(&written)), Found::Shared(shared.clone()));
+
+            // A member that takes only the overrides must agree with one that takes everything.
+            let file = Source { name: "file".into(), text: FILE.into() };
+            let start = Desired::start(file, None).unwrap().desired;
+            let Ok(mut member) = start.follow(&shared.config, Overrides::default()) else { return Ok(()) };
+            let whole = start.follow(&shared.config, shared.head.overrides.clone());
+            let by_overrides = member.desired.follow_overrides(&shared.head.overrides);
+            prop_assert_eq!(by_overrides.is_ok(), whole.is_ok());
+            if let Ok(whole) = whole {
+                prop_assert_eq!(member.desired.config(), whole.desired.config());
+                prop_assert_eq!(member.desired.state(), whole.desired.state());
+            }
+        }
     }
 }

@@ -164,7 +164,9 @@ impl Backend {
     /// The flows that a drain waits for. An agent also knows those that come by other balancers,
     /// and those that ended unseen.
     pub fn kept_flows(&self) -> u64 {
-        let reported = self.agent.count().filter(|_| !self.written_off);
+        // `written_off` lags until the next `advance`.
+        let is_believed = !self.written_off || self.agent.current().is_some();
+        let reported = self.agent.count().filter(|_| is_believed);
         let reported = reported.map(|report| report.connections);
         let tcp = match (reported, self.agent.state, self.agent.coverage) {
             (Some(count), AgentState::Reporting, Coverage::Exact) => count,

@@ -134,9 +134,10 @@ mod tests {
         Icmpv4Type, Icmpv6Type, IpHeaders, Ipv4Header, Ipv6Header, PacketBuilder,
         icmpv4::DestUnreachableHeader, icmpv6::DestUnreachableCode,
     };
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
+    use crate::fuzz::{PACKET, damaged, seeded};
 
     fn address(is_ipv6: bool, number: u8) -> IpAddr {
         if is_ipv6 { [number; 16].into() } else { [number; 4].into() }
@@ -211,8 +212,19 @@ mod tests {
         }
     }
 
+    fn replies() -> Vec<Vec<u8>> {
+        let of_family = |is_ipv6| {
+            let ends = Ends { remote: address(is_ipv6, 2), local_port: 40000 };
+            [TCP, UDP, ICMP].into_iter().flat_map(move |protocol| {
+                let error = unreachable(ends.remote, &packet(protocol, Way::Out, ends, &[7; 9]));
+                [packet(protocol, Way::Back, ends, &[7; 9]), error]
+            })
+        };
+        of_family(false).chain(of_family(true)).collect()
+    }
+
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..<_>::default() })]
+        #![proptest_config(seeded(1000))]
 
         #[test]
         fn a_translated_packet_is_the_one_that_would_have_been_built(
@@ -230,16 +242,15 @@ mod tests {
         }
 
         #[test]
-        fn a_damaged_error_is_refused_or_translated_whole(
-            (is_ipv6, at, value, length) in any::<(bool, prop::sample::Index, u8, prop::sample::Index)>(),
-        ) {
-            let ends = Ends { remote: address(is_ipv6, 2), local_port: 40000 };
-            let mut error = unreachable(ends.remote, &packet(UDP, Way::Out, ends, &[7; 9]));
-            error.truncate(length.index(error.len()) + 1);
-            *at.get_mut(&mut error) = value;
-            let new = Ends { remote: address(is_ipv6, 3), local_port: 1 };
-            if ends_of(&error, Way::Back).is_some() && translate(&mut error, Way::Back, new).is_some() {
-                prop_assert_eq!(ends_of(&error, Way::Back), Some(new));
+        fn fuzz_replies(reply in damaged(&replies(), PACKET)) {
+            let Some(wire) = ends_of(&reply, Way::Back) else { return Ok(()) };
+            let inside = Ends { remote: address(wire.remote.is_ipv6(), 3), local_port: 1 };
+            let (mut there, mut sealed) = (reply.clone(), reply);
+            if translate(&mut there, Way::Back, inside).is_some() {
+                prop_assert_eq!(ends_of(&there, Way::Back), Some(inside));
+                translate(&mut there, Way::Back, wire).unwrap();
+                translate(&mut sealed, Way::Back, wire).unwrap();
+                prop_assert_eq!(there, sealed);
             }
         }
     }

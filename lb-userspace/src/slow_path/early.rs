@@ -72,6 +72,8 @@ impl EarlyFragments {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*};
+
     use super::*;
 
     #[test]
@@ -102,6 +104,26 @@ mod tests {
             (0..capacity).for_each(|_| assert_eq!(early.hold(frame.clone(), 2, now), 1));
             assert_eq!(early.bytes, capacity * size);
             assert!(early.held.values().all(|fragment| fragment.ingress == 2));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::seeded(100))]
+
+        #[test]
+        fn fuzz_each_fragment_is_held_or_counted(steps in vec((0..1_usize << 18, 0..300_u64), 1..100)) {
+            static ZEROS: [u8; 1 << 18] = [0; _];
+            let (mut early, mut now, mut lost) = (EarlyFragments::default(), Instant::now(), 0);
+            for (arrived, (size, pause)) in (1..).zip(steps) {
+                lost += early.hold(Bytes::from_static(&ZEROS[..size]), 1, now);
+                now += Duration::from_millis(pause * pause / 1000);
+                while let Some(fragment) = early.take_due(now) {
+                    lost += u64::from(!early.hold_again(fragment, now));
+                }
+                let bytes: usize = early.held.values().map(|it| it.frame.len()).sum();
+                prop_assert!(bytes == early.bytes && bytes <= MAX_BYTES);
+                prop_assert_eq!(early.held.len() as u64 + lost, arrived);
+            }
         }
     }
 }

@@ -124,9 +124,10 @@ mod tests {
         EtherType, Ethernet2Header, Ipv6FragmentHeader, NetSlice, SlicedPacket,
         defrag::IpDefragPool,
     };
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
+    use crate::fuzz::{PACKET, damaged, seeded};
 
     const RECORD_ROUTE: [u8; 7] = [7, 7, 4, 0, 0, 0, 0];
     const ROUTER_ALERT: [u8; 4] = [148, 4, 0, 0];
@@ -197,10 +198,10 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..<_>::default() })]
+        #![proptest_config(seeded(256))]
 
         #[test]
-        fn pieces_of_pieces_fit_and_reassemble_in_reverse(
+        fn fuzz_pieces_of_pieces_fit_and_reassemble_in_reverse(
             (is_ipv6, is_tagged, has_options) in any::<(bool, bool, bool)>(),
             length in 1500..9000_usize,
             first_mtu in 600..4000_usize,
@@ -231,18 +232,41 @@ mod tests {
             }
             prop_assert_eq!(whole.map(|whole| whole.payload), Some(data));
         }
+    }
+
+    fn samples() -> Vec<Vec<u8>> {
+        let data: Vec<u8> = (0..48).collect();
+        let later = |header: &mut Ipv4Header| {
+            (header.fragment_offset, header.more_fragments) = (8180.try_into().unwrap(), true);
+        };
+        let of_ipv4 = [ipv4(&data, false, with_options), ipv4(&data, true, later)];
+        [of_ipv4, [ipv6(&data, false, true), ipv6(&data, true, false)]].concat()
+    }
+
+    /// Mends an IPv4 header's checksum, which would else stop nearly every edit.
+    fn sealed(mut frame: Vec<u8>) -> Vec<u8> {
+        let start = split_frame(&frame).map_or(0, |(ethernet, _)| ethernet.len());
+        if let Ok((header, _)) = Ipv4Header::from_slice(&frame[start..]) {
+            write_u16(&mut frame, start + 10, header.calc_header_checksum());
+        }
+        frame
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
 
         #[test]
-        fn a_damaged_frame_is_refused_or_split_to_size(
-            (is_ipv6, value, length) in any::<(bool, u8, prop::sample::Index)>(),
-            at in 12..80_usize,
-            mtu in 0..200_usize,
-        ) {
-            let mut frame = if is_ipv6 { ipv6(&[9; 300], false, true) } else { ipv4(&[9; 300], false, with_options) };
-            frame[at] = value;
-            frame.truncate(length.index(2 * frame.len()));
-            for piece in split(&frame, mtu).unwrap_or_default() {
-                prop_assert!(split_frame(&piece).unwrap().1.len() <= mtu);
+        fn fuzz_splitting(frame in damaged(&samples(), PACKET).prop_map(sealed), mtu in 20..100_usize) {
+            let Some(pieces) = split(&frame, mtu) else { return Ok(()) };
+            prop_assert!(pieces.len() * UNIT <= frame.len());
+            for piece in &pieces {
+                prop_assert!(split_frame(piece).unwrap().1.len() <= mtu);
+            }
+            // Two steps give the same smallest pieces only if no byte or flag was lost.
+            let smallest = |frame: &Vec<u8>| (0..=mtu).find_map(|mtu| split(frame, mtu));
+            if let Some(direct) = smallest(&frame) {
+                let by_steps: Option<Vec<_>> = pieces.iter().map(smallest).collect();
+                prop_assert_eq!(by_steps.map(|pieces| pieces.concat()), Some(direct));
             }
         }
     }

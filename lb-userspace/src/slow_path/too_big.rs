@@ -48,9 +48,11 @@ pub fn read(frame: &[u8]) -> Option<TooBig> {
 
 #[cfg(test)]
 mod tests {
-    use etherparse::{Icmpv4Type, PacketBuilder, icmpv4::DestUnreachableHeader};
+    use etherparse::{Icmpv4Type, Icmpv6Type, PacketBuilder, icmpv4::DestUnreachableHeader};
+    use proptest::prelude::*;
 
     use super::*;
+    use crate::fuzz::{PACKET, damaged, seeded};
 
     const BALANCER: [u8; 4] = [10, 0, 1, 1];
     const BACKEND: [u8; 4] = [10, 0, 2, 1];
@@ -80,5 +82,30 @@ mod tests {
         assert_eq!(read(&error(BACKEND, GUE_PORT, 1400)), None);
         assert_eq!(read(&error(BALANCER, GUE_PORT, 1500)), None);
         (0..genuine.len() - 4).for_each(|length| assert_eq!(read(&genuine[..length]), None));
+    }
+
+    fn error_of_ipv6() -> Vec<u8> {
+        let (mut quote, mut frame) = (Vec::new(), Vec::new());
+        let tunnel = PacketBuilder::ipv6([1; 16], [2; 16], 64).udp(0xc000, GUE_PORT);
+        tunnel.write(&mut quote, &[0; 1452]).unwrap();
+        PacketBuilder::ethernet2([2; 6], [4; 6])
+            .ipv6([3; 16], [1; 16], 64)
+            .icmpv6(Icmpv6Type::PacketTooBig { mtu: 1400 })
+            .write(&mut frame, &quote[..48])
+            .unwrap();
+        frame
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn fuzz_errors(frame in damaged(&[error(BALANCER, GUE_PORT, 1400), error_of_ipv6()], PACKET)) {
+            let Some(TooBig { source, backend, mtu }) = read(&frame) else { return Ok(()) };
+            let error = Layout::of(split_frame(&frame).unwrap().1).unwrap();
+            prop_assert_eq!(source, error.destination);
+            prop_assert!(source.is_ipv4() == backend.is_ipv4() && mtu < 65_535 + 40);
+            prop_assert_eq!(error.protocol == ICMP, source.is_ipv4());
+        }
     }
 }

@@ -4,6 +4,8 @@
 //! it is written lazily, and losing it costs a round of probes.
 
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod history;
 mod memory;
 #[cfg(test)]

@@ -1,9 +1,5 @@
 use std::time::{Duration, SystemTime};
 
-use nix::{
-    mount::{MsFlags, mount, umount},
-    sched::{CloneFlags, unshare},
-};
 use tempfile::tempdir;
 
 use super::*;
@@ -87,36 +83,4 @@ fn a_damaged_or_newer_file_is_refused_and_kept() {
         assert!(error.contains(&format!("state.json {says}")), "{error}");
         assert_eq!(fs::read_to_string(&path).unwrap(), text);
     }
-}
-
-#[test]
-fn a_full_disk_keeps_the_old_state() {
-    let dir = tempdir().unwrap();
-    let on_a_small_disk = || {
-        unshare(CloneFlags::CLONE_NEWNS).expect("this test needs root, to mount a small disk");
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
-            .unwrap();
-        mount(Some("tmpfs"), dir.path(), Some("tmpfs"), MsFlags::empty(), Some("size=256k"))
-            .unwrap();
-        let store = Store::open(&dir).unwrap();
-        store.save(&drained()).unwrap();
-        let filler = dir.path().join("filler");
-        fs::write(&filler, vec![1; 1 << 20]).unwrap_err();
-
-        let mut newer = drained();
-        newer.document.overrides = Default::default();
-        let error = store.save(&newer).unwrap_err().to_string();
-        assert!(error.contains("state.json") && error.contains("free some space"), "{error}");
-        assert_eq!(store.load().unwrap(), Some(drained()));
-
-        store.set_withdrawn(true).unwrap();
-
-        fs::remove_file(filler).unwrap();
-        store.save(&newer).unwrap();
-        assert_eq!(store.load().unwrap(), Some(newer));
-        drop(store);
-        umount(dir.path()).unwrap();
-    };
-    // A thread of its own keeps the mount namespace from other tests.
-    std::thread::scope(|scope| scope.spawn(on_a_small_disk).join().unwrap());
 }

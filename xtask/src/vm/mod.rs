@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::kernel::KEYRING;
 use self::kernel::Kernel;
-use crate::shell::{cargo, command, printed_by, say};
+use crate::shell::{cargo, command, printed_by, say, target_dir};
 
 /// The test program that only the guests run.
 pub const GUESTS_ONLY: &str = "kernels";
@@ -67,7 +67,7 @@ pub fn run_tests(filter: Option<&str>) -> Result<()> {
     ensure!(ARCH == "x86_64", "the guests run this machine's programs, so it must be x86-64");
 
     let product = env::current_exe()?.with_file_name("lab-lodestone");
-    let folder = product.ancestors().nth(2).context("no target folder")?.join("vm");
+    let folder = target_dir()?.join("vm");
     let kernels = kernel::fetch_all(&folder)?;
     let programs = batches.iter().map(|batch| batch.program.as_path()).chain([product.as_path()]);
     let image = image::build(&folder, programs, &script(&batches))?;
@@ -114,7 +114,7 @@ fn script(batches: &[Batch]) -> String {
     let mut script = String::from("export LAB_EMULATED=1\nuname -r\nfailed=\n");
     for Batch { program, tests } in batches {
         let program = program.file_name().unwrap_or_default().display();
-        let options = "--test-threads=1 --color=never --include-ignored --exact";
+        let options = "--test-threads=1 --color=never --exact";
         script += &format!("{program} {options} {} || failed=yes\n", tests.join(" "));
     }
     script + &format!("[ -n \"$failed\" ] || echo '{ALL_PASSED}'\n")

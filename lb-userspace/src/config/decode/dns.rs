@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
-    net::IpAddr,
     time::Duration,
 };
 
@@ -19,7 +18,7 @@ use crate::config::{
     dns::{Area, Name, NameServer, Policy, Region, Server, lineage},
     limits,
     problem::{choose, quote},
-    text::{parse_dns_name, parse_ip},
+    text::{parse_dns_name, parse_ip, parse_prefix},
 };
 
 const KEYS: &[&str] = &[
@@ -187,13 +186,7 @@ fn regions(value: &Value) -> Result<BTreeMap<String, Region>> {
 }
 
 fn prefix(text: &str) -> Result<IpNet> {
-    match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
-        Ok(prefix) => Ok(prefix.trunc()),
-        Err(_) => Err(Problem::new(
-            format!("{} is neither an address nor a prefix", quote(text)),
-            "write one such as 198.51.100.0/24",
-        )),
-    }
+    Ok(parse_prefix(text)?.trunc())
 }
 
 fn continent(text: &str) -> Result<Area> {

@@ -1,9 +1,6 @@
 //! `[node]` and `[fleet]`.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
 use ipnet::IpNet;
 
@@ -11,7 +8,7 @@ use super::{
     reader::{Result, Value},
     remote,
 };
-use crate::config::{Endpoint, Fleet, Node, Problem, limits, problem::quote};
+use crate::config::{Endpoint, Fleet, Node, Problem, limits, problem::quote, text::parse_prefix};
 
 pub const KEYS: &[&str] = &[
     "interfaces",
@@ -97,12 +94,7 @@ fn resolver(value: &Value) -> Result<SocketAddr> {
 }
 
 fn balancer(text: &str) -> Result<IpNet> {
-    let prefix =
-        text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| ip.to_canonical().into()));
-    let prefix: IpNet = prefix.map_err(|_| {
-        let cause = format!("{} is neither an address nor a prefix", quote(text));
-        Problem::new(cause, "write one such as 10.0.1.1 or 10.0.1.0/24")
-    })?;
+    let prefix = parse_prefix(text)?;
     let (address, network) = (prefix.addr(), prefix.trunc());
     if prefix.prefix_len() == 0 || prefix == IpNet::from(address) && address.is_unspecified() {
         let cause = format!(

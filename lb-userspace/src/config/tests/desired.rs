@@ -257,7 +257,7 @@ fn any_change() -> impl Strategy<Value = Change> {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(seeded(256))]
 
     #[test]
     fn any_change_can_be_repeated_undone_and_stored(changes in vec(any_change(), 1..12)) {

@@ -2,14 +2,14 @@ mod desired;
 mod diff;
 mod dns;
 mod documents;
+mod fuzz;
 mod limits;
 mod ports;
 mod refusals;
 mod values;
 
-use proptest::test_runner::{Config as Runner, RngSeed};
-
 use super::*;
+use crate::fuzz::seeded;
 
 const NODE: &str = "[node]\ninterfaces = [\"eth0\"]\n";
 const LISTEN: &str = "listen = \"192.0.2.10:80/tcp\"";
@@ -28,8 +28,4 @@ fn accept(text: &str) -> Config {
 #[track_caller]
 fn refuse(text: &str) -> Error {
     parse("lb.toml", text).err().unwrap_or_else(|| panic!("accepted:\n{text}"))
-}
-
-fn seeded() -> Runner {
-    Runner { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runner::default() }
 }

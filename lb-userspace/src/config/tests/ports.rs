@@ -40,7 +40,7 @@ fn ports() -> impl Strategy<Value = RangeInclusive<u16>> {
 }
 
 proptest! {
-    #![proptest_config(Runner { cases: 2000, ..seeded() })]
+    #![proptest_config(seeded(2000))]
 
     #[test]
     fn the_map_agrees_with_asking_port_by_port(listens in vec((ports(), vec(ports(), 0..3)), 1..5)) {

@@ -1,8 +1,6 @@
 //! What is refused, where the error points, and what it says.
 
-use proptest::{prelude::*, sample::Index};
-
-use super::{values::EVERYTHING, *};
+use super::*;
 
 /// `»` in `text` marks where the error must point.
 #[track_caller]
@@ -199,21 +197,6 @@ fn quic_ids_must_tell_a_services_backends_apart() {
     assert_refused(&text("»'h3.example.com'"), "by address");
     assert_refused(&text("{ address = '10.0.2.2', quic_id = »'01' }"), "share the `quic_id` 01");
     assert_refused(&text("{ address = '10.0.2.2', quic_id = »'0002' }"), "one length");
-}
-
-proptest! {
-    #![proptest_config(seeded())]
-
-    #[test]
-    fn a_damaged_config_is_accepted_or_explained(at: Index, cut in 0..12usize, junk in "[\\PC\r\n\u{1b}]{0,4}") {
-        let start = at.index(EVERYTHING.len());
-        let rest = EVERYTHING.get(start + cut..).unwrap_or_default();
-        if let Err(error) = parse("lb.toml", &format!("{}{junk}{rest}", &EVERYTHING[..start])) {
-            let report = error.to_string();
-            prop_assert!(report.contains("lb.toml:") && report.contains("= help: "), "{}", report);
-            prop_assert!(!report.contains('\u{1b}'), "{}", report);
-        }
-    }
 }
 
 #[test]

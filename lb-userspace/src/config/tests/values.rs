@@ -249,7 +249,7 @@ fn flags_announce_only_the_held_vips() {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(seeded(256))]
 
     #[test]
     fn addresses_read_back_from_their_text(ip: IpAddr, port in 1..=u16::MAX, more: u16, has_port: bool) {

@@ -8,7 +8,7 @@ use hickory_proto::{
     },
 };
 use ipnet::IpNet;
-use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+use proptest::{collection::vec, prelude::*, sample::Index};
 
 use super::*;
 use crate::config::dns::Region;
@@ -53,11 +53,7 @@ fn a_bad_client_subnet_is_a_format_error_that_keeps_edns() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(7),
-        failure_persistence: None,
-        ..ProptestConfig::with_cases(1000)
-    })]
+    #![proptest_config(crate::fuzz::seeded(1000))]
 
     #[test]
     fn a_damaged_query_gets_a_sound_response_or_none(

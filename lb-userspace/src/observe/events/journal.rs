@@ -51,9 +51,10 @@ impl Journal {
         });
     }
 
-    /// Takes in an earlier daemon's events.
+    /// Takes in an earlier daemon's events, but for any whose id leaves no room for new ones.
     pub fn restore(&self, events: Vec<Event>) {
-        self.0.send_modify(|history| events.into_iter().for_each(|event| history.insert(event)));
+        let events = events.into_iter().filter(|event| event.id < u64::MAX / 2);
+        self.0.send_modify(|history| events.for_each(|event| history.insert(event)));
     }
 
     /// A stream that follows ends at `stopped`, once it has given all that there is.

@@ -5,13 +5,15 @@ use std::{
 };
 
 use futures_util::StreamExt;
+use proptest::prelude::*;
 use tracing::{info, warn};
 use tracing_subscriber::prelude::*;
 
 use super::{Journal, Keeper, Recorder, journal::KEPT};
 use crate::{
     api::proto::{Event, EventsRequest},
-    store::Store,
+    fuzz::{reshaped, seeded, stored_values},
+    store::{self, Store},
 };
 
 fn add(journal: &Journal, kind: &str, message: impl ToString) {
@@ -97,4 +99,34 @@ async fn the_file_stays_bounded_and_outlives_a_torn_line() {
     add(&second, "daemon", "again");
     keeper.finish().await;
     assert_eq!(store.events::<Event>().unwrap(), second.after(0));
+}
+
+#[test]
+fn a_damaged_id_does_not_end_the_history() {
+    let journal = Journal::default();
+    journal.restore(vec![Event { id: u64::MAX, ..Event::default() }]);
+    (0..3).for_each(|number| add(&journal, "change", number));
+    assert_eq!(journal.after(0).len(), 3);
+}
+
+fn stored_events() -> serde_json::Value {
+    let lines = include_str!("../../../../tests/tests/fleet/stored/events-1.jsonl").lines();
+    lines.map(|line| line.parse::<serde_json::Value>().unwrap()).collect()
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn fuzz_new_events_follow_any_stored_ones(lines in reshaped(stored_events(), stored_values())) {
+        let dir = tempfile::tempdir().unwrap();
+        let lines = lines.as_array().unwrap().iter().map(|line| format!("{line}\n"));
+        fs::write(dir.path().join("events.v1.jsonl"), lines.collect::<String>()).unwrap();
+        let journal = Journal::default();
+        journal.restore(store::peek_events(dir.path()).unwrap());
+        let newest = journal.after(0).last().map_or(0, |event| event.id);
+        ["first", "second"].into_iter().for_each(|message| add(&journal, "change", message));
+        let new: Vec<_> = journal.after(newest).into_iter().map(|event| event.message).collect();
+        prop_assert_eq!(new, ["first", "second"]);
+    }
 }

@@ -1,3 +1,5 @@
+use proptest::{collection::vec, prelude::*, sample::select};
+
 use super::*;
 
 const UNSEEN: Flows = Flows { tcp: 0, udp: 0 };
@@ -81,6 +83,19 @@ fn a_backend_that_is_gone_is_watched_for_connections_from_other_balancers() {
 }
 
 #[test]
+fn an_agent_that_was_written_off_counts_from_its_first_report() {
+    let mut rig = Rig::up(checked(), (0..2).map(member));
+    rig.report(0, Coverage::Exact);
+    rig.drain(0, 3600);
+    rig.silence();
+    rig.wait(1000 * SECOND);
+    rig.sweep(UNSEEN);
+    assert!(rig.backend(0).is_idle());
+    rig.report(2, Coverage::Exact);
+    assert!(!rig.backend(0).is_idle());
+}
+
+#[test]
 fn least_latency_follows_the_load_that_agents_report() {
     let settings = Settings { scheduler: Scheduler::LeastLatency, ..checked() };
     let mut rig = Rig::up(settings, (0..3).map(member));
@@ -93,4 +108,36 @@ fn least_latency_follows_the_load_that_agents_report() {
     }
     assert!(rig.backend(0).share() < FULL_SHARE * 3 / 4);
     assert_eq!(rig.backend(1).share(), FULL_SHARE);
+}
+
+proptest! {
+    #![proptest_config(crate::fuzz::seeded(200))]
+
+    /// Each step is a report with its count, age and load, and then something else.
+    #[test]
+    fn fuzz_no_report_ends_a_drain_early_or_starves_a_backend(steps in vec(
+        (select(&[0, 1, u32::MAX][..]), select(&[0, 900, u32::MAX][..]), 0.0..=1.0, 0..7),
+        1..30,
+    )) {
+        let settings = Settings { scheduler: Scheduler::LeastLatency, ..checked() };
+        let mut rig = Rig::up(settings, (0..2).map(member));
+        for (connections, age_ms, load, then) in steps {
+            let taken = rig.now - Duration::from_millis(age_ms.into());
+            for number in 0..2 {
+                rig.set_agent(number, reporting(taken, connections.into(), load, Coverage::Exact));
+                rig.probe(number, &pass(), 1);
+            }
+            prop_assert!(rig.backend(1).share() > 0);
+            let Some(backend) = rig.pool.backend(endpoint(0)) else { break };
+            prop_assert!(connections == 0 || !backend.is_idle());
+            match then {
+                0 => drop(rig.drain(0, 60)),
+                1 => drop(rig.set_members([member(1)])),
+                2 => drop(rig.set_members((0..2).map(member))),
+                3 => rig.silence(),
+                4 => drop(rig.wait(200 * SECOND)),
+                _ => drop(rig.sweep(UNSEEN)),
+            }
+        }
+    }
 }

@@ -4,12 +4,7 @@ mod policy;
 mod route;
 pub mod upstream;
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    ops::RangeInclusive,
-    path::PathBuf,
-    time::Duration,
-};
+use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use ipnet::IpNet;
 
@@ -18,10 +13,11 @@ use super::{
     section,
 };
 use crate::config::{
-    Endpoint, Problem,
+    Endpoint, Problem, Protocol,
     http::{ClientLimits, KeyPair, Passthrough, Policy, Proxy, ServerTls, Site, TlsVersion},
     limits,
     problem::quote,
+    text::parse_prefix,
 };
 
 const PROXY_KEYS: &[&str] = &["workers", "max_connections", "stop_timeout", "secret_file"];
@@ -94,7 +90,8 @@ pub fn site(value: &Value) -> Result<Site> {
 }
 
 pub fn listen(text: &str) -> Result<SocketAddr> {
-    match text.strip_suffix("/tcp").unwrap_or(text).parse()? {
+    let with_protocol = text.rsplit_once('/').filter(|(_, name)| name.parse() == Ok(Protocol::Tcp));
+    match with_protocol.map_or(text, |(socket, _)| socket).parse()? {
         Endpoint { ip, port: Some(port) } => Ok(SocketAddr::new(ip, port)),
         _ => Err(Problem::new(
             format!("{} has no port", quote(text)),
@@ -142,14 +139,10 @@ fn client_limits(value: &Value) -> Result<ClientLimits> {
 }
 
 fn trusted(text: &str) -> Result<IpNet> {
-    let prefix = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
     let fix = "list the proxies' own addresses or subnets, such as 10.0.1.0/24";
-    match prefix {
-        Ok(prefix) if prefix.prefix_len() > 0 => Ok(prefix),
-        Ok(prefix) => Err(Problem::new(format!("{prefix} lets anyone forge their address"), fix)),
-        Err(_) => {
-            Err(Problem::new(format!("{} is neither an address nor a prefix", quote(text)), fix))
-        }
+    match parse_prefix(text)? {
+        prefix if prefix.prefix_len() > 0 => Ok(prefix),
+        prefix => Err(Problem::new(format!("{prefix} lets anyone forge their address"), fix)),
     }
 }
 

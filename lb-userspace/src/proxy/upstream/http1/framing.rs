@@ -182,7 +182,10 @@ fn invalid(cause: impl std::fmt::Display) -> io::Error {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::fuzz::{damaged_text, seeded};
 
     /// The body, any trailers, and what is left over, when the bytes come `piece` at a time.
     fn read(wire: &str, piece: usize) -> io::Result<(String, Option<HeaderMap>, String)> {
@@ -199,8 +202,11 @@ mod tests {
                 trailers = frame.into_trailers().ok();
             }
         }
-        assert!(matches!(framing, Some(Framing::Length(0) | Framing::UntilClose)), "{wire}");
-        Ok((String::from_utf8(body).unwrap(), trailers, String::from_utf8(unread.into()).unwrap()))
+        if !matches!(framing, Some(Framing::Length(0) | Framing::UntilClose)) {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into();
+        Ok((text(&body), trailers, text(&unread)))
     }
 
     #[test]
@@ -237,7 +243,30 @@ mod tests {
             "transfer-encoding: chunked\r\n\r\n10000000000000000\r\n",
             &format!("a: {}", "b".repeat(RESPONSE_HEAD_BYTES)),
         ] {
-            assert!(read(&format!("HTTP/1.1 200 OK\r\n{rest}"), 4096).is_err(), "{rest}");
+            let error = read(&format!("HTTP/1.1 200 OK\r\n{rest}"), 4096).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::InvalidData, "{rest}");
+        }
+    }
+
+    const RESPONSES: &[&str] = &[
+        "HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nhelloX",
+        "HTTP/1.1 100 \r\n\r\nHTTP/1.0 200 OK\r\na:\r\n\r\nhello",
+        "HTTP/1.1 200 \r\ntransfer-encoding: chunked\r\n\r\n2;a=b\r\nhe\r\nA\r\n0123456789\r\n0\r\na: b\r\n\r\nX",
+    ];
+    #[rustfmt::skip]
+    const WORDS: &[&str] = &[
+        "\r\n", "\r", "\n", " ", "\t", ";", ":", "0", "+", "-", "ffffffffffffffff", "é", "\0", "0\r\n\r\n",
+        "\r\ncontent-length: 1", "\r\ntransfer-encoding: chunked", "\r\nconnection: close",
+    ];
+
+    proptest! {
+        #![proptest_config(seeded(1000))]
+
+        #[test]
+        fn fuzz_responses(wire in damaged_text(RESPONSES, WORDS), piece in 1..20_usize) {
+            let whole = read(&wire, usize::MAX).map_err(|error| error.kind());
+            prop_assert_eq!(&read(&wire, piece).map_err(|error| error.kind()), &whole);
+            prop_assert!(whole.is_err() || whole.is_ok_and(|(body, ..)| body.len() < wire.len()));
         }
     }
 }
