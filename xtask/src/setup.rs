@@ -67,7 +67,10 @@ pub fn for_package() -> Result<()> {
 
 pub fn for_whole_benchmarks() -> Result<()> {
     ebpf_toolchain()?;
-    packages(&[LAB_TOOLS, DEMO_TOOLS, HTTP_TOOLS, &[("haproxy", "haproxy")]].concat())
+    packages(
+        &[LAB_TOOLS, DEMO_TOOLS, HTTP_TOOLS, &[("haproxy", "haproxy"), ("nft", "nftables")]]
+            .concat(),
+    )
 }
 
 pub fn for_demo() -> Result<()> {

@@ -8,7 +8,7 @@
 use aya_ebpf::{
     bindings::{
         TC_ACT_UNSPEC,
-        xdp_action::{XDP_ABORTED, XDP_PASS},
+        xdp_action::{XDP_ABORTED, XDP_PASS, XDP_TX},
     },
     helpers::{bpf_ktime_get_ns, bpf_xdp_adjust_head},
     macros::{classifier, map, xdp},
@@ -53,6 +53,16 @@ fn empty(_context: XdpContext) -> u32 {
 #[xdp(frags)]
 fn empty_frags(_context: XdpContext) -> u32 {
     XDP_PASS
+}
+
+/// The least that any balancer in XDP must do.
+#[xdp(frags)]
+fn reflect(context: XdpContext) -> u32 {
+    let Some(frame) = frame(&context) else { return XDP_PASS };
+    // SAFETY: `frame` checked the bounds.
+    let [to, from] = unsafe { (frame.0 as *const [[u16; 3]; 2]).read() };
+    frame.write(0, [from, to]);
+    XDP_TX
 }
 
 #[classifier]

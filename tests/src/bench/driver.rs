@@ -7,7 +7,7 @@ use aya::{
     Ebpf,
     maps::{Array, ProgramArray},
     programs::{
-        Program, ProgramFd, ProgramInfo, SchedClassifier, TestRun, TestRunOptions, Xdp,
+        Program, ProgramFd, ProgramInfo, SchedClassifier, TestRun, TestRunOptions, Xdp, XdpMode,
         loaded_programs,
     },
 };
@@ -63,6 +63,13 @@ impl Driver {
     /// A TC program that does nothing.
     pub fn empty_filter(&self) -> Result<&SchedClassifier> {
         Ok(self.0.program("empty_filter").context("the driver has its programs")?.try_into()?)
+    }
+
+    /// Has an interface send back whatever arrives, for as long as the driver lives.
+    pub fn attach_reflector(&mut self, interface: &str) -> Result<()> {
+        let program = self.0.program_mut("reflect").context("the driver has its programs")?;
+        <&mut Xdp>::try_from(program)?.attach(interface, XdpMode::Driver)?;
+        Ok(())
     }
 
     /// Says where each flow's packets come from, in traffic that comes from backends.

@@ -13,8 +13,8 @@ use anyhow::Result;
 pub enum Whole {
     /// Time the daemon: start, each call, and its memory and CPU, at 100 and 10,000 backends
     Control,
-    /// Time whole paths over veth, beside HAProxy and no tunnel
-    Paths,
+    /// Time whole paths over veth, beside nftables, HAProxy and plain routing
+    Paths { only: Option<paths::Path> },
     /// Keep up load and churn, and fail if memory, descriptors or backend numbers grow
     Soak {
         #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=1440))]
@@ -26,7 +26,7 @@ impl Whole {
     pub fn run(&self) -> Result<()> {
         match *self {
             Self::Control => control::run(),
-            Self::Paths => paths::run(),
+            Self::Paths { only } => paths::run(only),
             Self::Soak { minutes } => soak::run(Duration::from_secs(minutes * 60)),
         }
     }
