@@ -11,7 +11,8 @@ pub fn fold(sum: u64) -> u16 {
 
 #[inline(always)]
 pub fn fold32(sum: u32) -> u16 {
-    (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
+    // The product's third column holds both halves, and the carry of their sum.
+    (u64::from(sum).wrapping_mul(0x1_0001_0001) >> 32) as u16
 }
 
 #[inline(always)]

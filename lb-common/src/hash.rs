@@ -56,6 +56,13 @@ impl Flow {
         Self { source: self.source, ipv6: self.ipv6, ..Self::default() }
     }
 
+    /// Whether it is TCP or UDP.
+    #[inline(always)]
+    pub fn has_ports(&self) -> bool {
+        use crate::wire::protocol::{TCP, UDP};
+        matches!(self.protocol as u8, TCP | UDP)
+    }
+
     /// The destination port in network byte order.
     #[inline(always)]
     pub fn destination_port(&self) -> u16 {
@@ -78,6 +85,11 @@ impl Flow {
 #[inline(always)]
 pub fn slot(hash: u32, size: u32) -> u32 {
     ((u64::from(hash) * u64::from(size)) >> 32) as u32
+}
+
+/// The least hash that [`slot`] puts in `slot` or beyond.
+pub fn first_hash(slot: u32, size: u32) -> u64 {
+    (u64::from(slot) << 32).div_ceil(size.into())
 }
 
 /// The hash that picks the pool of a split, independent of the slot within that pool.

@@ -1,24 +1,38 @@
 //! The index: a perfect hash table of listens, VIPs and interfaces.
 //!
 //! A key's hash picks a pilot, and the pilot displaces the hash to the one entry that
-//! can hold the key. The daemon chooses seed and pilots so that no two keys collide.
+//! can hold the key. The daemon chooses multiplier and pilots so that no two keys collide.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
     hash::{Address, Flow, mix},
     maps::Span,
+    shared::Shared,
 };
 
-/// Entries in each of the index's two halves. The daemon fills one while the other is read.
 pub const INDEX_CAPACITY: usize = 1 << 16;
 /// A listen's pools: those of its split, then former ones that still hold its flows.
 pub const LISTEN_POOLS: usize = 8;
 
-/// All that a packet needs to start, in one word so that it changes at once.
+/// There are two. The daemon fills one while packets read the other.
+#[derive(Zeroable)]
+#[repr(C)]
+pub struct Index {
+    pub root: Shared<Root>,
+    pub pilots: [Shared<u16>; INDEX_CAPACITY],
+    pub entries: [Shared<Entry>; INDEX_CAPACITY],
+}
+
+/// How an index hashes, and what holds for all of its entries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Root(u64);
+#[repr(C)]
+pub struct Root {
+    multiplier: u64,
+    pilot_shift: u16,
+    position_shift: u16,
+    flags: u32,
+}
 
 impl Root {
     /// Some listen covers more than one port.
@@ -27,30 +41,31 @@ impl Root {
     pub const CHECK_INGRESS: u8 = 2;
     pub const NAT: u8 = 4;
 
-    pub fn new(seed: u32, mask: u16, half: usize, flags: u8) -> Self {
-        Self(u64::from(seed) << 32 | (half as u64) << 24 | u64::from(flags) << 16 | u64::from(mask))
+    /// For an index of `size` entries, which is a power of two above one.
+    pub fn new(seed: u64, size: usize, flags: u8) -> Self {
+        let bits = size.ilog2() as u16;
+        let (pilot_shift, position_shift) = (64 - bits, 64 - 2 * bits);
+        Self { multiplier: seed | 1, pilot_shift, position_shift, flags: flags.into() }
     }
 
     #[inline(always)]
-    pub fn has(self, flag: u8) -> bool {
-        self.0 & u64::from(flag) << 16 != 0
-    }
-
-    #[inline(always)]
-    pub fn half(self) -> usize {
-        (self.0 >> 24) as usize & 1
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & u32::from(flag) != 0
     }
 
     /// The pilot's position, and the entry's position before the pilot is applied.
+    ///
+    /// Both come from the top of one product. The second may keep bits of the first,
+    /// which the pilot cancels.
     #[inline(always)]
-    pub fn positions(self, key: &Key) -> (u16, u16) {
-        let seed = self.0 >> 32;
-        let mut hash = mix(u64::from(key.kind) << 32 ^ (key.address[0] ^ seed) & 0xffff_ffff);
+    pub fn positions(&self, key: &Key) -> (u16, u16) {
+        let mut address = key.address[0];
         if key.is_ipv6() {
-            hash = mix(mix(hash ^ key.address[0]) ^ key.address[1]);
+            address = mix(mix(address ^ self.multiplier) ^ key.address[1]);
         }
-        let hash = mix(hash);
-        ((hash >> 48) as u16 & self.0 as u16, hash as u16 & self.0 as u16)
+        let hash = (u64::from(key.kind) << 32 ^ address).wrapping_mul(self.multiplier);
+        let top = |shift: u16| hash.wrapping_shr(shift.into()) as u16;
+        (top(self.pilot_shift), top(self.position_shift))
     }
 }
 
@@ -123,8 +138,11 @@ impl Entry {
     }
 
     #[inline(always)]
+    #[allow(unsafe_code, reason = "map access")]
     pub fn value<T: Pod>(&self) -> &T {
-        bytemuck::from_bytes(&bytemuck::bytes_of(&self.value)[..size_of::<T>()])
+        const { assert!(size_of::<T>() <= 40 && align_of::<T>() <= 8) };
+        // SAFETY: checked above. bytemuck would test the address, which the verifier forbids.
+        unsafe { &*self.value.as_ptr().cast() }
     }
 }
 
@@ -158,6 +176,9 @@ impl Listen {
     /// Every flow in a settled slot is with that backend.
     pub const HASHED: u8 = 16;
     pub const HAND_OFF: u8 = 32;
+    /// One that is both `FAST` and `HASHED` has one of these: where its packets look for their slots.
+    pub const READS_TABLE: u8 = 64;
+    pub const READS_CACHE: u8 = 128;
 
     #[inline(always)]
     pub fn has(&self, flag: u8) -> bool {

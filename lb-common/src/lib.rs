@@ -14,5 +14,6 @@ pub mod nat;
 pub mod packet;
 pub mod reason;
 pub mod shared;
+pub mod slot_cache;
 pub mod tap;
 pub mod wire;

@@ -5,11 +5,12 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     hash::Address,
-    index::{Entry, INDEX_CAPACITY, Root},
+    index::Index,
     nat::Fragment,
     packet::{Packet, Punt},
     reason::REASON_CAPACITY,
     shared::Shared,
+    wire::{ETHERNET, Forward},
 };
 
 /// Backend 0 is nobody, so a zeroed slot has no owner.
@@ -19,17 +20,18 @@ pub const POOL_CAPACITY: usize = 1 << 11;
 pub const SERVICE_CAPACITY: usize = 1 << 15;
 pub const FRAGMENT_CAPACITY: usize = 1 << 16;
 pub const PENDING_CAPACITY: usize = 1 << 14;
+pub const NEAR_COUNTERS: usize = 1 << 11;
 
 /// Everything of a fixed size, as one array value: a single look-up reaches it all.
 #[derive(Zeroable)]
 #[repr(C)]
 pub struct Control {
-    pub root: Shared<Root>,
-    pub pilots: [[Shared<u16>; INDEX_CAPACITY]; 2],
-    pub entries: [[Shared<Entry>; INDEX_CAPACITY]; 2],
+    /// Which of `indexes` packets read.
+    pub current_index: Shared<u64>,
+    pub backends: [Shared<Backend>; BACKEND_CAPACITY],
+    pub indexes: [Index; 2],
     /// Each backend has two; the daemon writes the spare, then flips [`Backend::half`].
     pub roads: [[Shared<Road>; BACKEND_CAPACITY]; 2],
-    pub backends: [Shared<Backend>; BACKEND_CAPACITY],
     /// Kept for least-connections pools only, and corrected by every sweep.
     pub connections: [Shared<u64>; BACKEND_CAPACITY],
     pub quic_ids: [Shared<u64>; BACKEND_CAPACITY],
@@ -53,9 +55,6 @@ pub struct Constants {
     pub secret: u64,
     pub flow_buckets: u32,
     pub nat_sessions: u32,
-    /// Each CPU has this many [`Counter`]s: backends first, then services.
-    pub counters_per_cpu: u32,
-    pub first_service_counter: u32,
     /// The number of the extra [`Cpu`] that belongs to replay.
     pub replay_cpu: u32,
     pub jiffies_per_second: u32,
@@ -183,8 +182,9 @@ pub struct Road {
     pub link: Link,
     pub source: Address,
     pub destination: Address,
-    /// `link.mtu` if the fast path may use this road, else zero: one test covers both.
-    pub fast_mtu: u16,
+    /// The longest frame that fits `link.mtu` once the outer IP header is added. Zero if the
+    /// fast path may not use this road, so one test covers both.
+    pub fast_room: u16,
     /// The folded sum of both addresses.
     pub address_sum: u16,
     /// Where NAT sends to, in network byte order; zero keeps the client's choice.
@@ -196,6 +196,16 @@ pub struct Road {
 impl Road {
     pub const LOCAL: u8 = 1;
     pub const ON_LINK: u8 = 2;
+
+    /// Whether the fast path may send an untagged frame of this length.
+    #[inline(always)]
+    pub fn is_fast_for(&self, frame_length: u32, forward: Forward) -> bool {
+        let room = u32::from(self.fast_room);
+        match forward {
+            Forward::L2 | Forward::Nat => room != 0 && frame_length - ETHERNET <= self.link.mtu,
+            _ => frame_length + (forward.overhead(false) - Forward::Ipip.overhead(false)) <= room,
+        }
+    }
 }
 
 /// How to put a frame on the wire.
@@ -228,9 +238,15 @@ impl PortUse {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Counted {
+    Backend,
+    Service,
+}
+
 /// The totals of one backend or service on one CPU.
 #[derive(Zeroable)]
-#[repr(C)]
+#[repr(C, align(32))]
 pub struct Counter {
     pub packets: Shared<u64>,
     /// Of IP packets as the client sent them.
@@ -246,18 +262,35 @@ pub struct Counter {
 pub struct Cpu {
     pub reasons: [Shared<u64>; REASON_CAPACITY],
     pub budgets: [Budget; Spending::COUNT],
-    /// Where this CPU's [`Counter`]s begin.
-    pub backend_counters: Shared<u32>,
-    pub service_counters: Shared<u32>,
+    /// By [`Counted`]: where this CPU's further counters begin, in the map that holds those.
+    pub far_counters: [Shared<u32>; 2],
     /// The packet in hand, once it has left the fast path.
     pub packet: Shared<Packet>,
-    /// Tags of flows whose next packet must confirm their entry, even in a settled slot.
-    pub pending: [Shared<u8>; PENDING_CAPACITY],
+    /// Hashes of flows whose next packet must confirm their entry, even in a settled slot.
+    pub pending: [Shared<u32>; PENDING_CAPACITY],
+    /// By [`Counted`], the first numbers: most configs need no others, nor their look-up.
+    pub near_counters: [[Counter; NEAR_COUNTERS]; 2],
     /// Each pool's place in its round robin.
     pub turns: [Shared<u32>; POOL_CAPACITY],
     pub punt: Shared<Punt>,
     /// A capture has kept a copy of the packet in hand.
     pub is_tapped: Shared<u32>,
+}
+
+impl Cpu {
+    /// `far` looks into the map of further counters.
+    #[inline(always)]
+    pub fn counter<'a>(
+        &'a self,
+        counted: Counted,
+        number: u16,
+        far: impl FnOnce(u32) -> Option<&'a Counter>,
+    ) -> Option<&'a Counter> {
+        match u32::from(number).checked_sub(NEAR_COUNTERS as u32) {
+            None => self.near_counters[counted as usize].get(usize::from(number)),
+            Some(beyond) => far(self.far_counters[counted as usize].get() + beyond),
+        }
+    }
 }
 
 /// A rate limit that starts afresh with every jiffy.
@@ -268,6 +301,8 @@ pub struct Budget {
     pub exhausted_in: Shared<u32>,
     pub jiffy: Shared<u32>,
     pub spent: Shared<u32>,
+    /// SYNs that it turned away in `jiffy`.
+    pub refused: Shared<u32>,
 }
 
 /// Kinds of costly work. Each has its own budget, so a flood of one cannot starve another.

@@ -30,6 +30,15 @@ impl Session {
         slot((inside.keyed_hash(constants.secret) >> 32) as u32, constants.nat_sessions)
     }
 
+    /// Starts both cache lines on their way. eBPF has no prefetch instruction.
+    #[inline(always)]
+    #[allow(unsafe_code, reason = "map access")]
+    pub fn touch(&self) {
+        self.lease.get();
+        // SAFETY: the pointer comes from a reference.
+        unsafe { (&raw const (*self.back.as_ptr()).device).read_volatile() };
+    }
+
     #[inline(always)]
     pub fn is_live(&self, now: u32) -> bool {
         (self.lease.get() >> 32) as u32 >= now

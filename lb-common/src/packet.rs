@@ -69,6 +69,9 @@ pub struct Packet {
     pub needs_holder: u8,
     /// It is known not to be for a backend on this host.
     pub is_disowned: u8,
+    /// Its slot is settled.
+    pub is_settled: u8,
+    pub padding: [u8; 7],
 }
 
 /// Values of [`Packet::order`].

@@ -6,6 +6,9 @@ pub const GUE_PORT: u16 = 6080;
 pub const FOU_IPV4_PORT: u16 = 6082;
 pub const FOU_IPV6_PORT: u16 = 6083;
 
+/// The length of an untagged Ethernet header.
+pub const ETHERNET: u32 = 14;
+
 /// IP protocol numbers.
 pub mod protocol {
     pub const ICMP: u8 = 1;

@@ -1,6 +1,7 @@
 //! Bounds-checked access to a frame, in the shape that the verifier can follow.
 
 use aya_ebpf::programs::{TcContext, XdpContext};
+pub use lb_common::wire::ETHERNET;
 
 /// EtherTypes as they lie in the packet.
 pub mod ether_type {
@@ -13,8 +14,6 @@ pub mod ether_type {
         if ipv6 { IPV6 } else { IPV4 }
     }
 }
-
-pub const ETHERNET: u32 = 14;
 
 /// The frame's linear part. Any helper that resizes the frame makes this stale.
 #[derive(Clone, Copy)]

@@ -117,6 +117,12 @@ pub fn ipv4(header: Window<20>, start: u32) -> Headers {
     }
 }
 
+/// No options, and no fragment.
+#[inline(always)]
+pub fn is_plain_ipv4(header: Window<20>) -> bool {
+    header.get::<u8>(0) == 0x45 && header.get::<u16>(6) & 0x3fff_u16.to_be() == 0
+}
+
 /// The fixed header alone; `flow.protocol` may name an extension header.
 #[inline(always)]
 pub fn ipv6(header: Window<40>, start: u32) -> Headers {
@@ -173,14 +179,15 @@ impl Outer<'_> {
     /// Sets DF, and so may leave the identification zero (RFC 6864).
     #[inline(always)]
     pub fn write_ipv4(&self, header: Window<20>, address_sum: u16) {
-        let first = 0x45 | u32::from(self.traffic_class) << 8;
-        let length = u32::from(((self.payload_length + IPV4) as u16).to_be());
+        let first = 0x45 | u16::from(self.traffic_class) << 8;
+        let length = ((self.payload_length + IPV4) as u16).to_be();
         let dont_fragment = u32::from(0x4000_u16.to_be());
         let third = HOP_LIMIT | u32::from(self.protocol) << 8;
-        let sum = first + length + dont_fragment + third + u32::from(address_sum);
-        header.set(0, first | length << 16);
-        header.set(4, dont_fragment << 16);
-        header.set(8, third | u32::from(!lb_common::checksum::fold32(sum)) << 16);
+        let sum = u32::from(first) + u32::from(length) + u32::from(address_sum);
+        header.set(0, first);
+        header.set(2, length);
+        header.set(4, u64::from(dont_fragment << 16) | u64::from(third) << 32);
+        header.set(10, !lb_common::checksum::fold32(sum + dont_fragment + third));
         header.set(12, self.source[0] as u32);
         header.set(16, self.destination[0] as u32);
     }

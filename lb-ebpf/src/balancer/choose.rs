@@ -5,13 +5,14 @@ use lb_common::{
     hash::{Flow, slot, split_hash},
     index::{LISTEN_POOLS, Listen},
     maps::{Backend, Spending, UNSETTLED},
-    packet::{Headers, choice},
+    packet::{Headers, choice, order},
     reason::Reason,
-    wire::{Try, protocol},
+    wire::{Forward, Try, protocol},
 };
 use lb_ebpf::headers::tcp;
+use lb_ebpf::verifier::forget;
 
-use crate::{flow_table, general::Job, hand_off, maps, schedule};
+use crate::{flow_table, general::Job, hand_off, maps, nat, schedule};
 
 /// Sets `packet.backend`, or ends the packet's way with a reason.
 #[inline(always)]
@@ -21,11 +22,18 @@ pub fn backend(ctx: *mut aya_ebpf::bindings::xdp_md, job: Job) -> Option<Reason>
         return Some(Reason::Malformed);
     }
     find_owner(job);
+    if packet.listen.forward == Forward::Nat as u8 {
+        nat::prefetch(job);
+    }
     if packet.listen.quic_id_length != 0 && schedule::by_quic_id(ctx, job) {
         note_quic_flow(job);
         return None;
     }
-    if uses_flow_table(job) && !follow_entry(job) && packet.listen.has(Listen::FLOW_TABLE) {
+    if uses_flow_table(job)
+        && !is_spared_a_visit(job)
+        && !follow_entry(job)
+        && packet.listen.has(Listen::FLOW_TABLE)
+    {
         start_flow(job);
     }
     hand_off::check_first_choice(ctx, job);
@@ -41,9 +49,24 @@ pub fn uses_flow_table(job: Job) -> bool {
         || packet.ip.has(Headers::FIRST_FRAGMENT) && hand_off::applies(job)
 }
 
+/// What the fast path decides in a settled slot, for tagged frames and ranges of ports.
+/// NAT is never spared, because no hand-off could save a flow whose entry had lapsed.
+#[inline(always)]
+fn is_spared_a_visit(job: Job) -> bool {
+    forget();
+    let packet = job.packet();
+    packet.listen.has(Listen::READS_TABLE | Listen::READS_CACHE)
+        && packet.order == order::WIRE
+        && packet.is_error == 0
+        && !packet.ip.has(Headers::FRAGMENT)
+        && packet.is_settled != 0
+        && !flow_table::wants(job.cpu, packet.ip.control, packet.hash)
+}
+
 /// Finds the flow's pool and slot, and makes the slot's owner its backend for now.
-#[inline(never)]
+#[inline(always)]
 pub fn find_owner(job: Job) {
+    forget();
     let packet = job.packet();
     let listen = &packet.listen;
     packet.hash = packet.flow.hash();
@@ -59,7 +82,8 @@ pub fn find_owner(job: Job) {
     }
     packet.slot = slot(hash, table.len());
     packet.cell = table.start() + packet.slot;
-    packet.owner = maps::read_cell(packet.cell) & !UNSETTLED;
+    let cell = maps::read_cell(packet.cell);
+    (packet.owner, packet.is_settled) = (cell & !UNSETTLED, (cell < UNSETTLED).into());
     (packet.backend, packet.choice, packet.entry) = (packet.owner, choice::SLOT, 0);
 }
 
@@ -67,7 +91,8 @@ pub fn find_owner(job: Job) {
 #[inline(always)]
 pub fn is_usable(job: Job, number: u16, flag: u8) -> bool {
     let backend = maps::backend(job.control, number);
-    backend.has(flag) && is_in_listen(job, backend.pool())
+    let first_pool = job.packet().listen.pools[0];
+    backend.has(flag) && (backend.pool() == first_pool || is_in_listen(job, backend.pool()))
 }
 
 #[inline(never)]
@@ -76,8 +101,9 @@ fn is_in_listen(job: Job, pool: u16) -> bool {
 }
 
 /// Keeps a recorded flow with its backend. False if the flow needs a new entry.
-#[inline(never)]
+#[inline(always)]
 fn follow_entry(job: Job) -> bool {
+    forget();
     let packet = job.packet();
     let is_tcp = packet.flow.protocol == protocol::TCP.into();
     let is_syn = is_tcp && packet.is_error == 0 && tcp::opens(packet.ip.control);
@@ -111,8 +137,9 @@ fn follow_entry(job: Job) -> bool {
 
 /// Picks a backend for a flow with no usable entry, and records it. A flow that cannot
 /// be recorded stays with the slot's owner, where its later packets will look too.
-#[inline(never)]
+#[inline(always)]
 fn start_flow(job: Job) {
+    forget();
     let packet = job.packet();
     let is_tcp = packet.flow.protocol == protocol::TCP.into();
     let is_syn = is_tcp && packet.may_open != 0;

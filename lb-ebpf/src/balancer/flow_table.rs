@@ -4,12 +4,13 @@ use lb_common::{
     flows::{BUCKET_ENTRIES, Bucket, FlowEntry, UNCONFIRMED_SECONDS, state},
     hash::{Flow, slot},
     index::Listen,
-    maps::{BACKEND_CAPACITY, Backend, Control, Cpu, PENDING_CAPACITY, Spending},
+    maps::{BACKEND_CAPACITY, Backend, Control, Counted, Cpu, PENDING_CAPACITY, Spending},
     packet::Headers,
     shared::Shared,
     wire::protocol,
 };
 use lb_ebpf::headers::tcp;
+use lb_ebpf::verifier::forget;
 
 use crate::{general::Job, maps};
 
@@ -19,19 +20,29 @@ pub const NOWHERE: u32 = u32::MAX;
 /// Whether a packet in a settled slot should visit the table all the same. Its entry
 /// could only confirm the owner, so past a budget the cache miss is skipped.
 #[inline(always)]
-pub fn wants(cpu: &Cpu, ip: &Headers, hash: u32) -> bool {
-    let exhausted_in = |spending| cpu.budgets[spending as usize].exhausted_in.get();
-    let exhausted_in = if ip.control & (tcp::SYN | tcp::FIN | tcp::RST) == 0 {
-        if pending(cpu, hash).get() == pending_tag(hash) {
-            return true;
-        }
-        exhausted_in(Spending::Refresh)
-    } else if tcp::opens(ip.control) {
-        exhausted_in(Spending::Open)
+pub fn wants(cpu: &Cpu, tcp_flags: u8, hash: u32) -> bool {
+    if tcp_flags & (tcp::SYN | tcp::FIN | tcp::RST) == 0 {
+        pending(cpu, hash).get() == hash || !is_exhausted(cpu, Spending::Refresh)
+    } else if tcp::opens(tcp_flags) {
+        !refuses_syn(cpu)
     } else {
-        exhausted_in(Spending::Close)
-    };
-    exhausted_in != maps::jiffies() as u32
+        !is_exhausted(cpu, Spending::Close)
+    }
+}
+
+#[inline(always)]
+fn refuses_syn(cpu: &Cpu) -> bool {
+    let is_refused = is_exhausted(cpu, Spending::Open);
+    if is_refused {
+        let refused = &cpu.budgets[Spending::Open as usize].refused;
+        refused.set(refused.get() + 1);
+    }
+    is_refused
+}
+
+#[inline(always)]
+fn is_exhausted(cpu: &Cpu, spending: Spending) -> bool {
+    maps::jiffies() as u32 == cpu.budgets[spending as usize].exhausted_in.get()
 }
 
 /// The fast path's look at the table: the flow's backend, or zero if it has no entry and
@@ -44,18 +55,16 @@ pub fn glance(
     ip: &Headers,
     hash: u32,
 ) -> Option<u16> {
-    let jiffies = maps::jiffies();
-    let is_exhausted =
-        |spending: Spending| cpu.budgets[spending as usize].exhausted_in.get() == jiffies as u32;
     if ip.control & (tcp::SYN | tcp::FIN | tcp::RST) != 0 {
-        let is_flood = tcp::opens(ip.control) && is_exhausted(Spending::Open);
+        let is_flood = tcp::opens(ip.control) && refuses_syn(cpu);
         return (is_flood && scan(bucket(&ip.flow)?.1, hash).is_none()).then_some(0);
     }
-    if pending(cpu, hash).get() == pending_tag(hash) {
+    if pending(cpu, hash).get() == hash {
         return None;
     }
     let Some((_, entry)) = scan(bucket(&ip.flow)?.1, hash) else {
-        return (is_exhausted(Spending::Adopt) && is_exhausted(Spending::Refresh)).then_some(0);
+        return (is_exhausted(cpu, Spending::Adopt) && is_exhausted(cpu, Spending::Refresh))
+            .then_some(0);
     };
     let (state, keeps) = match ip.flow.protocol as u8 {
         protocol::TCP => (state::TCP_OPEN, Backend::KEEPS_TCP),
@@ -65,6 +74,7 @@ pub fn glance(
     // Most splits have two pools, and `general` knows the rest.
     let is_usable = backend.has(keeps)
         && (backend.pool() == listen.pools[0] || backend.pool() == listen.pools[1]);
+    let jiffies = maps::jiffies();
     let is_current =
         entry.state() == state && entry.seconds_left(maps::seconds(jiffies))? >= lifetime(state);
     if !is_usable || !is_current {
@@ -81,7 +91,7 @@ pub fn note_visit(job: Job) -> bool {
     let packet = job.packet();
     if packet.ip.control & (tcp::SYN | tcp::FIN | tcp::RST) != 0 {
         maps::spend(job.cpu, Spending::Close, packet.jiffy)
-    } else if pending(job.cpu, packet.hash).get() == pending_tag(packet.hash) {
+    } else if pending(job.cpu, packet.hash).get() == packet.hash {
         pending(job.cpu, packet.hash).set(0);
         true
     } else {
@@ -102,7 +112,7 @@ pub fn find(job: Job, flow: &Flow, hash: u32) -> u64 {
     // The first free place, else the provisional entry that is closest to expiry.
     packet.best = u32::MAX;
     for (offset, cell) in bucket.iter().enumerate() {
-        lb_ebpf::verifier::forget();
+        forget();
         let entry = FlowEntry(cell.get());
         let Some(left) = entry.seconds_left(packet.now) else {
             packet.position = first + offset as u32;
@@ -116,8 +126,9 @@ pub fn find(job: Job, flow: &Flow, hash: u32) -> u64 {
 }
 
 /// Writes `entry` at `packet.position`, unless another CPU has put a confirmed flow there.
-#[inline(never)]
+#[inline(always)]
 pub fn store(job: Job, entry: u64) -> bool {
+    forget();
     let packet = job.packet();
     let Some(cell) = cell_at(packet.position) else { return false };
     let old = FlowEntry(cell.get());
@@ -127,17 +138,18 @@ pub fn store(job: Job, entry: u64) -> bool {
 }
 
 /// Records the packet's flow with `packet.backend`, as provisional.
-#[inline(never)]
+#[inline(always)]
 pub fn record(job: Job, state: u8) -> bool {
+    forget();
     let packet = job.packet();
     let expiry = packet.now + lifetime(state);
     if !store(job, FlowEntry::new(packet.hash, packet.backend, state, expiry).0) {
         return false;
     }
-    pending(job.cpu, packet.hash).set(pending_tag(packet.hash));
+    pending(job.cpu, packet.hash).set(packet.hash);
     add_connections(job, 1);
     if state == state::TCP_OPENING
-        && let Some(counter) = maps::backend_counter(job.cpu, packet.backend)
+        && let Some(counter) = maps::counter(job.cpu, Counted::Backend, packet.backend)
     {
         counter.opened.add(1);
     }
@@ -170,7 +182,7 @@ pub fn refresh(job: Job, was_due: bool) -> bool {
     // Passive health compares backends, so unsettled slots must not count more often.
     if was_due
         && (old.state(), state) == (state::TCP_OPENING, state::TCP_OPEN)
-        && let Some(counter) = maps::backend_counter(job.cpu, packet.backend)
+        && let Some(counter) = maps::counter(job.cpu, Counted::Backend, packet.backend)
     {
         counter.confirmed.add(1);
     }
@@ -206,7 +218,7 @@ fn add_connections(job: Job, change: i64) {
 
 /// The flow's bucket, and the position of its first entry.
 #[inline(always)]
-fn bucket(flow: &Flow) -> Option<(u32, &'static Bucket)> {
+pub fn bucket(flow: &Flow) -> Option<(u32, &'static Bucket)> {
     let constants = maps::constants();
     let number = slot((flow.keyed_hash(constants.secret) >> 32) as u32, constants.flow_buckets);
     Some((number * BUCKET_ENTRIES as u32, maps::FLOWS.get(number)?))
@@ -230,11 +242,6 @@ fn cell_at(position: u32) -> Option<&'static Shared<u64>> {
 }
 
 #[inline(always)]
-fn pending(cpu: &Cpu, hash: u32) -> &Shared<u8> {
-    &cpu.pending[hash as usize % PENDING_CAPACITY]
-}
-
-#[inline(always)]
-fn pending_tag(hash: u32) -> u8 {
-    (hash / PENDING_CAPACITY as u32) as u8 | 1
+fn pending(cpu: &Cpu, hash: u32) -> &Shared<u32> {
+    &cpu.pending[(hash >> 2) as usize % PENDING_CAPACITY]
 }

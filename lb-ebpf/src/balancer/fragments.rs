@@ -20,7 +20,7 @@ const BACKEND_BITS: u32 = 15;
 #[inline(never)]
 pub fn remember_first(job: Job, reason: Reason) {
     let packet = job.packet();
-    if !packet.ip.has(Headers::FIRST_FRAGMENT) || !job.may_write() {
+    if !job.may_write() {
         return;
     }
     let (kind, target) = match reason {
@@ -44,7 +44,7 @@ pub fn follow_first(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
     // Under NAT, a fragment for the host's own address may be part of a reply.
     let (may_be_ours, may_be_hosts) = match job.vip() {
         Some(vip) => (true, vip.held != 0),
-        None => (job.control.root.get().has(Root::NAT), true),
+        None => (job.has(Root::NAT), true),
     };
     if !may_be_ours {
         return Some(Reason::NotForService);

@@ -32,6 +32,11 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     #[inline(always)]
+    pub fn on(cpu: u32) -> Option<Self> {
+        Some(Self { cpu: maps::cpu(cpu)?, control: maps::control()? })
+    }
+
+    #[inline(always)]
     pub fn packet(self) -> &'a mut Packet {
         // SAFETY: XDP does not nest on a CPU, and the daemon replays one frame at a time.
         // No reference to a field is kept across a call that writes that field.
@@ -40,7 +45,13 @@ impl<'a> Job<'a> {
 
     #[inline(always)]
     pub fn find<T: bytemuck::Pod>(self, key: &Key) -> Option<&'a T> {
-        Some(maps::find(self.control, self.control.root.get(), key)?.value())
+        Some(maps::find(maps::index(self.control), key)?.value())
+    }
+
+    /// Tests a flag of the index's [`Root`].
+    #[inline(always)]
+    pub fn has(self, flag: u8) -> bool {
+        maps::root(maps::index(self.control)).has(flag)
     }
 
     /// The VIP that the packet is addressed to.
@@ -67,13 +78,13 @@ impl<'a> Job<'a> {
 }
 
 #[inline(never)]
-pub fn balance(ctx: *mut xdp_md, control: &Control, cpu: &Cpu) -> u32 {
-    let job = Job { control, cpu };
+pub fn balance(ctx: *mut xdp_md, cpu: u32) -> u32 {
+    let Some(job) = Job::on(cpu) else { return XDP_ABORTED };
     let reason = decide(ctx, job);
     let packet = job.packet();
     packet.reason = reason as u8;
     if packet.order == order::WIRE {
-        cpu.reasons[opaque(reason as u32) as usize % REASON_CAPACITY].add(1);
+        job.cpu.reasons[opaque(reason as u32) as usize % REASON_CAPACITY].add(1);
     }
     match reason.verdict() {
         Verdict::Forwarded | Verdict::Answered => {
@@ -97,9 +108,17 @@ fn decide(ctx: *mut xdp_md, job: Job) -> Reason {
     let packet = job.packet();
     if packet.order == order::SEND {
         packet.tunnel_port = Try::last().port();
-        return send(ctx, job);
+    } else if let Some(reason) = route(ctx, job) {
+        return reason;
     }
-    let reason = if packet.ip.has(Headers::LATER_FRAGMENT) {
+    send(ctx, job)
+}
+
+/// Sets `packet.backend`, or ends the packet's way with a reason.
+#[inline(always)]
+fn route(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
+    let packet = job.packet();
+    let mut reason = if packet.ip.has(Headers::LATER_FRAGMENT) {
         fragments::follow_first(ctx, job)
     } else {
         match classify(ctx, job) {
@@ -108,21 +127,19 @@ fn decide(ctx: *mut xdp_md, job: Job) -> Reason {
             None => host::receive(ctx, job),
         }
     };
-    let reason = match reason {
-        None if packet.needs_holder != 0 => hand_off::try_next(ctx, job),
-        reason => reason,
-    };
-    if let Some(reason) = reason {
-        fragments::remember_first(job, reason);
-        return reason;
+    if reason.is_none() && packet.needs_holder != 0 {
+        reason = hand_off::try_next(ctx, job);
     }
-    fragments::remember_first(job, Reason::Forwarded);
-    send(ctx, job)
+    if packet.ip.has(Headers::FIRST_FRAGMENT) {
+        fragments::remember_first(job, reason.unwrap_or(Reason::Forwarded));
+    }
+    reason
 }
 
 /// Reads the Ethernet and IP headers. A reason ends the packet's way here.
-#[inline(never)]
+#[inline(always)]
 fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
+    forget();
     let context = XdpContext::new(ctx);
     let packet = job.packet();
     let jiffies = maps::jiffies();
@@ -150,7 +167,7 @@ fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
         packet.receiver = context.ingress_ifindex() as u32;
     }
     packet.ingress = Interface::default();
-    let matters = vlan != 0 || job.control.root.get().has(Root::CHECK_INGRESS);
+    let matters = vlan != 0 || job.has(Root::CHECK_INGRESS);
     if matters && packet.order <= order::RUN {
         let Some(&ingress) = job.find::<Interface>(&Key::interface(packet.receiver, vlan)) else {
             return Some(Reason::OtherInterface);
@@ -163,8 +180,9 @@ fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
 }
 
 /// Parses the IP packet at `start`, and marks it if it contradicts itself or its frame.
-#[inline(never)]
+#[inline(always)]
 pub fn read_ip(ctx: *mut xdp_md, start: u32, ipv6: bool, ip: &mut Headers) -> bool {
+    forget();
     if !parse(ctx, start, ipv6, ip) {
         return false;
     }
@@ -179,21 +197,31 @@ pub fn read_ip(ctx: *mut xdp_md, start: u32, ipv6: bool, ip: &mut Headers) -> bo
     true
 }
 
-#[inline(never)]
+#[inline(always)]
 fn parse(ctx: *mut xdp_md, start: u32, ipv6: bool, ip: &mut Headers) -> bool {
+    forget();
     headers::parse(Frame::xdp(&XdpContext::new(ctx)), start, ipv6, ip)
 }
 
 /// Sets the flow that decides the packet's way, or ends that way with a reason.
-#[inline(never)]
+#[inline(always)]
 pub fn classify(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
+    forget();
     let packet = job.packet();
     let ip = &packet.ip;
     copy(&mut packet.flow, &ip.flow);
-    if matches!(ip.flow.protocol as u8, protocol::TCP | protocol::UDP) {
-        if ip.has(Headers::HAS_PORTS) {
-            return None;
-        }
+    if ip.flow.has_ports() && ip.has(Headers::HAS_PORTS) {
+        None
+    } else {
+        classify_portless(ctx, job)
+    }
+}
+
+#[inline(never)]
+fn classify_portless(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
+    let packet = job.packet();
+    let ip = &packet.ip;
+    if ip.flow.has_ports() {
         // Without ports, only an address that is wholly the balancer's makes it ours.
         let is_ours = job.vip().is_some_and(|vip| vip.held == 0);
         return Some(if is_ours { Reason::Malformed } else { Reason::NotForService });
@@ -222,15 +250,16 @@ pub fn classify(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
 }
 
 /// Copies the listen of the packet's flow into the packet, if there is one.
-#[inline(never)]
+#[inline(always)]
 pub fn find_listen(job: Job) -> bool {
+    forget();
     let packet = job.packet();
     let flow = &packet.flow;
-    if !matches!(flow.protocol as u8, protocol::TCP | protocol::UDP) {
+    if !flow.has_ports() {
         return false;
     }
     let mut listen = job.find::<Listen>(&Key::of_flow(flow));
-    if listen.is_none() && job.control.root.get().has(Root::PORT_RANGES) {
+    if listen.is_none() && job.has(Root::PORT_RANGES) {
         listen = find_range(job);
     }
     listen.map(|listen| copy(&mut packet.listen, listen)).is_some()
@@ -251,8 +280,9 @@ fn find_range(job: Job<'_>) -> Option<&Listen> {
 }
 
 /// Sends the packet to its chosen backend by its listen's mode.
-#[inline(never)]
+#[inline(always)]
 fn send(ctx: *mut xdp_md, job: Job) -> Reason {
+    forget();
     let packet = job.packet();
     let reason = deliver(ctx, job);
     let arrives = matches!(reason, Reason::Forwarded | Reason::LocalBackend);
@@ -266,8 +296,9 @@ fn send(ctx: *mut xdp_md, job: Job) -> Reason {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn deliver(ctx: *mut xdp_md, job: Job) -> Reason {
+    forget();
     let packet = job.packet();
     if packet.backend == 0 {
         return Reason::NoBackend;
@@ -296,21 +327,23 @@ fn deliver(ctx: *mut xdp_md, job: Job) -> Reason {
         return reason;
     }
     packet.egress = road.link.device;
-    if !job.control.root.get().has(Root::CHECK_INGRESS) {
+    if !job.has(Root::CHECK_INGRESS) {
         packet.ingress.device = road.link.device;
     }
     if wrap(ctx, packet, road) { Reason::Forwarded } else { Reason::NoRoom }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn wrap(ctx: *mut xdp_md, packet: &Packet, road: &Road) -> bool {
+    forget();
     let forward = Forward::from_number(packet.listen.forward);
     tunnel::wrap(ctx, &packet.ip, road, road.link.vlan, forward, packet.tunnel_port)
 }
 
 /// Deals with a packet that is longer than `packet.mtu`.
-#[inline(never)]
+#[inline(always)]
 pub fn fit(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
+    forget();
     let packet = job.packet();
     let ip = &packet.ip;
     if ip.length > packet.mtu {

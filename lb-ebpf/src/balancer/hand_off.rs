@@ -9,7 +9,7 @@ use lb_common::{
     flows::{FlowEntry, state},
     hash::mix,
     index::Listen,
-    maps::{Span, Spending, UNSETTLED, short_hash},
+    maps::{Span, Spending, short_hash},
     packet::Headers,
     reason::Reason,
     wire::{Forward, Try, protocol},
@@ -21,6 +21,7 @@ use crate::{
     general::{self, Job},
     local, maps,
     schedule::COLLISIONS,
+    slots,
 };
 
 /// A segment that has found no holder for this long is delivered anyway, and draws a reset.
@@ -37,8 +38,9 @@ pub fn applies(job: Job) -> bool {
 }
 
 /// Starts a search where no agent will: if the slot has no owner, or the backend is this host.
-#[inline(never)]
+#[inline(always)]
 pub fn check_first_choice(ctx: *mut xdp_md, job: Job) {
+    lb_ebpf::verifier::forget();
     let packet = job.packet();
     if !applies(job) || packet.is_error == 0 && tcp::opens(packet.ip.control) {
         return;
@@ -258,7 +260,7 @@ fn learn(job: Job) {
     let state = if old.0 == 0 { state::TCP_ADOPTED } else { old.state() };
     let expiry = packet.now + flow_table::lifetime(state);
     if flow_table::store(job, FlowEntry::new(packet.hash, packet.backend, state, expiry).0) {
-        maps::set_cell_bits(packet.cell, UNSETTLED);
+        slots::unsettle(packet.cell);
     }
 }
 

@@ -25,7 +25,7 @@ pub fn receive(ctx: *mut xdp_md, job: Job) -> Option<Reason> {
     if port_use & PortUse::HAND_BACK != 0 && hand_off::is_handed_back(job) {
         return hand_off::take_back(ctx, job);
     }
-    if job.control.root.get().has(Root::NAT) && nat::find_reply_session(job) {
+    if job.has(Root::NAT) && nat::find_reply_session(job) {
         return Some(nat::to_client(ctx, job));
     }
     if packet.is_error != 0 && packet.ip.control == icmp::too_big(packet.ip.is_ipv6()) {

@@ -15,6 +15,7 @@ mod maps;
 mod nat;
 mod punt;
 mod schedule;
+mod slots;
 #[path = "../tap.rs"]
 mod tap;
 mod tapped;
@@ -22,34 +23,28 @@ mod tunnel;
 
 use aya_ebpf::{bindings::xdp_action::XDP_ABORTED, macros::xdp, programs::XdpContext};
 
+use crate::general::Job;
+
 lb_ebpf::program_preamble!();
 
 #[xdp(frags)]
 pub fn lodestone(ctx: XdpContext) -> u32 {
-    let (Some(cpu), Some(control)) = (maps::cpu(maps::cpu_number()), maps::control()) else {
-        return XDP_ABORTED;
-    };
-    match fast::balance(&ctx, control, cpu) {
-        Some(action) => action,
-        None => general::balance(ctx.ctx, control, cpu),
+    if let Some(action) = fast::balance(&ctx) {
+        return action;
     }
+    core::hint::cold_path();
+    general::balance(ctx.ctx, maps::cpu_number())
 }
 
 /// Takes the place of `lodestone` while a capture runs, so that none costs nothing.
 #[xdp(frags)]
 pub fn lodestone_tapped(ctx: XdpContext) -> u32 {
-    match (maps::control(), maps::cpu(maps::cpu_number())) {
-        (Some(control), Some(cpu)) => tapped::balance(ctx.ctx, control, cpu),
-        _ => XDP_ABORTED,
-    }
+    Job::on(maps::cpu_number()).map_or(XDP_ABORTED, |job| tapped::balance(ctx.ctx, job))
 }
 
 /// Never attached. The daemon calls it through the kernel's test run, for the slow path,
 /// probes and `explain`, and leaves its orders in a `Cpu` that no wire packet uses.
 #[xdp(frags)]
 pub fn lodestone_replay(ctx: XdpContext) -> u32 {
-    match (maps::control(), maps::cpu(maps::constants().replay_cpu)) {
-        (Some(control), Some(cpu)) => general::balance(ctx.ctx, control, cpu),
-        _ => XDP_ABORTED,
-    }
+    general::balance(ctx.ctx, maps::constants().replay_cpu)
 }

@@ -9,7 +9,7 @@ use aya_ebpf::{
 };
 use lb_common::{
     flows::{Bucket, Register},
-    index::{Entry, Key, Root},
+    index::{Entry, Index, Key, Root},
     maps::*,
     nat::Session,
     packet::PUNT_RING,
@@ -27,6 +27,8 @@ static COUNTERS: Array<Counter> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 static ARENA: Array<Chunk> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
+pub static SLOT_CACHE: Array<Shared<u64>> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
 pub static FLOWS: Array<Bucket> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static SESSIONS: Array<Session> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -43,8 +45,6 @@ static CONSTANTS: Constants = Constants {
     secret: 0,
     flow_buckets: 0,
     nat_sessions: 0,
-    counters_per_cpu: 0,
-    first_service_counter: 0,
     replay_cpu: 0,
     jiffies_per_second: 0,
     tcp_seconds: 0,
@@ -85,11 +85,23 @@ pub fn seconds(jiffies: u64) -> u32 {
 }
 
 #[inline(always)]
-pub fn find<'a>(control: &'a Control, root: Root, key: &Key) -> Option<&'a Entry> {
-    let (pilot, position) = root.positions(key);
-    let position = position ^ control.pilots[root.half()][usize::from(pilot)].get();
-    // SAFETY: the daemon leaves a half alone until every reader has left it.
-    let entry = unsafe { &*control.entries[root.half()][usize::from(position)].as_ptr() };
+pub fn index(control: &Control) -> &Index {
+    // Opaque, so that its fields are read at short offsets from one register.
+    opaque_ref(&control.indexes[control.current_index.get() as usize & 1])
+}
+
+#[inline(always)]
+pub fn root(index: &Index) -> &Root {
+    // SAFETY: the daemon leaves an index alone until every reader has left it.
+    unsafe { &*index.root.as_ptr() }
+}
+
+#[inline(always)]
+pub fn find<'a>(index: &'a Index, key: &Key) -> Option<&'a Entry> {
+    let (pilot, position) = root(index).positions(key);
+    let position = position ^ index.pilots[usize::from(pilot)].get();
+    // SAFETY: as in `root`.
+    let entry = unsafe { &*index.entries[usize::from(position)].as_ptr() };
     key.matches(&entry.key).then_some(entry)
 }
 
@@ -166,15 +178,21 @@ pub fn pair(pairs: Span, position: u32) -> Option<(u16, u16)> {
 }
 
 #[inline(always)]
-pub fn backend_counter(cpu: &Cpu, backend: u16) -> Option<&'static Counter> {
-    COUNTERS.get(cpu.backend_counters.get() + u32::from(backend))
+pub fn counter(cpu: &Cpu, counted: Counted, number: u16) -> Option<&Counter> {
+    cpu.counter(counted, number, far_counter)
+}
+
+#[inline(always)]
+fn far_counter<'a>(position: u32) -> Option<&'a Counter> {
+    core::hint::cold_path();
+    COUNTERS.get(position)
 }
 
 /// Adds a packet to its service's and its backend's totals.
 #[inline(always)]
 pub fn count(cpu: &Cpu, service: u16, backend: u16, bytes: u32) {
-    add_packet(backend_counter(cpu, backend), bytes);
-    add_packet(COUNTERS.get(cpu.service_counters.get() + u32::from(service)), bytes);
+    add_packet(counter(cpu, Counted::Backend, backend), bytes);
+    add_packet(counter(cpu, Counted::Service, service), bytes);
 }
 
 #[inline(always)]
@@ -200,13 +218,21 @@ pub fn spend_many(cpu: &Cpu, spending: Spending, jiffy: u32, amount: u32) -> boo
     is_left
 }
 
+/// A demand of this many times a budget is a flood, and cuts the budget by as much.
+const FLOOD_FACTOR: u32 = 10;
+
 /// Takes one from this jiffy's budget, if any is left.
 #[inline(always)]
 pub fn spend(cpu: &Cpu, spending: Spending, jiffy: u32) -> bool {
     let budget = &cpu.budgets[spending as usize];
     if budget.jiffy.get() != jiffy {
+        let allowed = spending.per_second() / constants().jiffies_per_second.max(1);
+        // So few of a flood's SYNs are real that recording them is mostly waste.
+        let is_flood = jiffy.wrapping_sub(budget.jiffy.get()) == 1
+            && budget.refused.get() > allowed * FLOOD_FACTOR;
         budget.jiffy.set(jiffy);
-        budget.spent.set(0);
+        budget.spent.set(if is_flood { allowed - allowed / FLOOD_FACTOR } else { 0 });
+        budget.refused.set(0);
     }
     let spent = budget.spent.get();
     if spent * constants().jiffies_per_second >= spending.per_second() {

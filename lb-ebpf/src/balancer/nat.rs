@@ -13,6 +13,7 @@ use lb_common::{
     reason::Reason,
     wire::protocol,
 };
+use lb_ebpf::verifier::forget;
 use lb_ebpf::{
     frame::Frame,
     headers::{self, tcp},
@@ -20,6 +21,7 @@ use lb_ebpf::{
 };
 
 use crate::{
+    flow_table,
     general::{self, Job, is_same},
     maps, tunnel,
 };
@@ -31,19 +33,14 @@ const HALF_CLOSED_SECONDS: u32 = 120;
 const CLOSED_SECONDS: u32 = 5;
 
 /// Translates a client's packet, or ends its way with a reason.
-#[inline(never)]
+#[inline(always)]
 pub fn to_backend(ctx: *mut xdp_md, job: Job, road: &Road) -> Option<Reason> {
+    forget();
     let packet = job.packet();
     if u16::from(road.ipv6) != packet.flow.ipv6 {
         return Some(Reason::NoRoad);
     }
-    let port = if road.port == 0 { packet.flow.destination_port() } else { road.port };
-    packet.translated = Flow {
-        source: road.source,
-        destination: road.destination,
-        ports: u32::from(port) << 16,
-        ..packet.flow
-    };
+    aim_at(job, road);
     if !packet.ip.has(Headers::LATER_FRAGMENT) && job.may_write() {
         if !find_session(job)
             && let Some(reason) = open_session(job)
@@ -56,12 +53,28 @@ pub fn to_backend(ctx: *mut xdp_md, job: Job, road: &Road) -> Option<Reason> {
     None
 }
 
+/// Reads the flow's bucket and its likeliest session side by side, so that their cache misses
+/// overlap. Which session is the right one is known only from the bucket.
+#[inline(always)]
+pub fn prefetch(job: Job) {
+    let packet = job.packet();
+    aim_at(job, maps::road(job.control, packet.owner));
+    take_port(job, 0);
+    if let (Some(session), Some((_, bucket))) = (session_for(job), flow_table::bucket(&packet.flow))
+    {
+        bucket[0].get();
+        session.touch();
+    }
+}
+
 /// Sets `packet.session` if the packet's flow is a backend's reply.
-#[inline(never)]
+#[inline(always)]
 pub fn find_reply_session(job: Job) -> bool {
+    forget();
     let packet = job.packet();
     packet.translated = packet.flow.reversed();
     session_for(job).is_some_and(|session| {
+        session.touch();
         session.is_live(packet.now) && holds(&session.inside, &packet.translated)
     })
 }
@@ -86,21 +99,44 @@ pub fn to_client(ctx: *mut xdp_md, job: Job) -> Reason {
     if tunnel::relink(ctx, &packet.ip, back, back.vlan) { Reason::NatReply } else { Reason::NoRoom }
 }
 
-/// Looks for the flow's session. If it has none, `packet.position` is a free port.
-#[inline(never)]
-fn find_session(job: Job) -> bool {
+/// Makes `packet.translated` the flow to a backend, but for its source port.
+#[inline(always)]
+fn aim_at(job: Job, road: &Road) {
     let packet = job.packet();
-    packet.position = NO_PORT;
-    let hash = packet.flow.keyed_hash(maps::constants().secret);
-    (0..PORTS_TRIED).any(|attempt| try_port(job, mix(mix(hash ^ u64::from(attempt)))))
+    let port = if road.port == 0 { packet.flow.destination_port() } else { road.port };
+    packet.translated = Flow {
+        source: road.source,
+        destination: road.destination,
+        ports: u32::from(port) << 16,
+        ..packet.flow
+    };
 }
 
-#[inline(never)]
-fn try_port(job: Job, hash: u64) -> bool {
+/// Gives `packet.translated` the source port of this attempt, and returns it.
+#[inline(always)]
+fn take_port(job: Job, attempt: u32) -> u16 {
+    forget();
     let packet = job.packet();
+    let hash = mix(mix(packet.flow.keyed_hash(maps::constants().secret) ^ u64::from(attempt)));
     let range = job.control.nat_ports.get();
     let port = ((range.start() + slot(hash as u32, range.len())) as u16).to_be();
     set_port(&mut packet.translated, port);
+    port
+}
+
+/// Looks for the flow's session. If it has none, `packet.position` is a free port.
+#[inline(always)]
+fn find_session(job: Job) -> bool {
+    forget();
+    let packet = job.packet();
+    packet.position = NO_PORT;
+    (0..PORTS_TRIED).any(|attempt| try_port(job, attempt))
+}
+
+#[inline(never)]
+fn try_port(job: Job, attempt: u32) -> bool {
+    let packet = job.packet();
+    let port = take_port(job, attempt);
     let Some(session) = session_for(job) else { return false };
     if session.is_live(packet.now) {
         return holds(&session.outside, &packet.flow) && holds(&session.inside, &packet.translated);
@@ -140,8 +176,9 @@ fn open_session(job: Job) -> Option<Reason> {
 }
 
 /// Follows the connection's phase, and prolongs the session to match.
-#[inline(never)]
+#[inline(always)]
 fn note_packet(job: Job, is_from_client: bool) {
+    forget();
     const CLOSED: u64 = phase::CLIENT_DONE | phase::BACKEND_DONE;
     let packet = job.packet();
     let Some(session) = maps::SESSIONS.get(packet.session).filter(|_| packet.is_error == 0) else {
@@ -189,8 +226,9 @@ fn note_packet(job: Job, is_from_client: bool) {
 }
 
 /// Rewrites the packet from `packet.flow` to `packet.translated`.
-#[inline(never)]
+#[inline(always)]
 fn translate(ctx: *mut xdp_md, job: Job) {
+    forget();
     let packet = job.packet();
     let ip = &packet.ip;
     let address_change = rewrite_addresses(ctx, ip, &packet.translated);
@@ -216,8 +254,9 @@ fn translate(ctx: *mut xdp_md, job: Job) {
 }
 
 /// Returns what the sum of the addresses gained.
-#[inline(never)]
+#[inline(always)]
 fn rewrite_addresses(ctx: *mut xdp_md, ip: &Headers, to: &Flow) -> u64 {
+    forget();
     let sum =
         |flow: &Flow| checksum::of_address(&flow.source) + checksum::of_address(&flow.destination);
     let change = checksum::change(sum(&ip.flow), sum(to)).into();
@@ -235,8 +274,9 @@ fn rewrite_addresses(ctx: *mut xdp_md, ip: &Headers, to: &Flow) -> u64 {
 }
 
 /// Returns what the sum of the transport header gained. A quote may `end` before its checksum.
-#[inline(never)]
+#[inline(always)]
 fn rewrite_ports(ctx: *mut xdp_md, ip: &Headers, ports: u32, address_change: u64, end: u32) -> u64 {
+    forget();
     let frame = Frame::xdp(&XdpContext::new(ctx));
     let Some(header) = frame.window::<4>(ip.transport) else { return 0 };
     header.set(0, ports);

@@ -2,35 +2,29 @@
 //! decisions in the CPU's `Packet`.
 
 use aya_ebpf::{bindings::xdp_md, helpers::generated::bpf_xdp_load_bytes, programs::XdpContext};
-use lb_common::{
-    hash::Flow,
-    maps::{Control, Cpu},
-    packet::Headers,
-    reason::Reason,
-};
+use lb_common::{hash::Flow, packet::Headers, reason::Reason};
 use lb_ebpf::verifier::copy;
 
 use crate::{
     fast,
     general::{self, Job},
-    tap,
+    maps, tap,
 };
 
 #[inline(always)]
-pub fn balance(ctx: *mut xdp_md, control: &Control, cpu: &Cpu) -> u32 {
-    let job = Job { control, cpu };
+pub fn balance(ctx: *mut xdp_md, job: Job) -> u32 {
     // A daemon that is killed leaves this program attached, with a lease that soon ends.
     let is_kept = tap::is_on() && keep(ctx, job);
     if !is_kept {
-        let action = try_fast(ctx, job);
+        let action = try_fast(ctx);
         if action != NO_ACTION {
             return action;
         }
     }
     // The verifier follows the general way once if it cannot tell the two cases apart.
-    cpu.is_tapped.set(is_kept.into());
-    let action = general::balance(ctx, control, cpu);
-    if cpu.is_tapped.get() != 0 {
+    job.cpu.is_tapped.set(is_kept.into());
+    let action = general::balance(ctx, maps::cpu_number());
+    if job.cpu.is_tapped.get() != 0 {
         send(job);
     }
     action
@@ -40,8 +34,8 @@ const NO_ACTION: u32 = u32::MAX;
 
 /// Each stage has a frame of its own, because the general way needs nearly all of the stack.
 #[inline(never)]
-fn try_fast(ctx: *mut xdp_md, job: Job) -> u32 {
-    fast::balance(&XdpContext::new(ctx), job.control, job.cpu).unwrap_or(NO_ACTION)
+fn try_fast(ctx: *mut xdp_md) -> u32 {
+    fast::balance(&XdpContext::new(ctx)).unwrap_or(NO_ACTION)
 }
 
 #[inline(never)]

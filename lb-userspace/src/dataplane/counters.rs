@@ -2,7 +2,11 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use lb_common::{maps::Counter, reason::Reason, shared::Shared};
+use lb_common::{
+    maps::{Counted, Counter},
+    reason::Reason,
+    shared::Shared,
+};
 
 use super::{generation::Maps, numbering::Numbering};
 use crate::config::Endpoint;
@@ -47,10 +51,13 @@ impl Counters {
         let Some(maps) = maps else { return Self::default() };
         let mut backends: HashMap<_, HashMap<_, _>> = HashMap::new();
         for ((pool, endpoint), number) in numbering.backends.iter() {
-            backends.entry(pool.clone()).or_default().insert(*endpoint, total(maps, number.into()));
+            backends
+                .entry(pool.clone())
+                .or_default()
+                .insert(*endpoint, total(maps, Counted::Backend, number));
         }
         let service = |(name, number): (&Arc<str>, u16)| {
-            (name.clone(), total(maps, service_counter(maps, number)).traffic)
+            (name.clone(), total(maps, Counted::Service, number).traffic)
         };
         Self {
             reasons: Reason::ALL.iter().map(|&reason| (reason, packets(maps, reason))).collect(),
@@ -64,13 +71,9 @@ pub(super) fn packets(maps: &Maps, reason: Reason) -> u64 {
     maps.cpus.iter().map(|cpu| cpu.reasons[reason as usize].get()).sum()
 }
 
-pub(super) fn service_counter(maps: &Maps, number: u16) -> usize {
-    maps.constants.first_service_counter as usize + usize::from(number)
-}
-
 /// For a number that has passed to a new owner.
-pub(super) fn reset(maps: &Maps, counter: usize) {
-    copies(maps, counter).flat_map(fields).for_each(|field| field.set(0));
+pub(super) fn reset(maps: &Maps, counted: Counted, number: u16) {
+    copies(maps, counted, number).flat_map(fields).for_each(|field| field.set(0));
 }
 
 /// The numbers whose totals still mean something; a free one may get a new owner.
@@ -94,12 +97,11 @@ pub(super) fn carry_over(former: &Maps, maps: &Maps, in_use: &InUse) {
     for &reason in Reason::ALL {
         maps.cpus[replay_cpu].reasons[reason as usize].add(packets(former, reason));
     }
-    let backends = in_use.backends.iter().map(|&number| (number.into(), number.into()));
-    let services = (in_use.services.iter())
-        .map(|&number| (service_counter(former, number), service_counter(maps, number)));
-    for (from, to) in backends.chain(services) {
-        let target = copies(maps, to).last().expect("the replay CPU has one");
-        for source in copies(former, from) {
+    let backends = in_use.backends.iter().map(|&number| (Counted::Backend, number));
+    let services = in_use.services.iter().map(|&number| (Counted::Service, number));
+    for (counted, number) in backends.chain(services) {
+        let target = copies(maps, counted, number).last().expect("the replay CPU has one");
+        for source in copies(former, counted, number) {
             fields(target)
                 .into_iter()
                 .zip(fields(source))
@@ -108,8 +110,9 @@ pub(super) fn carry_over(former: &Maps, maps: &Maps, in_use: &InUse) {
     }
 }
 
-fn total(maps: &Maps, counter: usize) -> BackendCounters {
-    let sum = |field: usize| copies(maps, counter).map(|copy| fields(copy)[field].get()).sum();
+fn total(maps: &Maps, counted: Counted, number: u16) -> BackendCounters {
+    let sum =
+        |field: usize| copies(maps, counted, number).map(|copy| fields(copy)[field].get()).sum();
     BackendCounters {
         traffic: Traffic { packets: sum(0), bytes: sum(1) },
         opened: sum(2),
@@ -118,10 +121,9 @@ fn total(maps: &Maps, counter: usize) -> BackendCounters {
 }
 
 /// One for each CPU.
-fn copies(maps: &Maps, counter: usize) -> impl Iterator<Item = &Counter> {
-    maps.counters
-        .chunks(maps.constants.counters_per_cpu as usize)
-        .filter_map(move |cpu| cpu.get(counter))
+fn copies(maps: &Maps, counted: Counted, number: u16) -> impl Iterator<Item = &Counter> {
+    let far = |position: u32| maps.counters.get(position as usize);
+    maps.cpus.iter().filter_map(move |cpu| cpu.counter(counted, number, far))
 }
 
 fn fields(counter: &Counter) -> [&Shared<u64>; 4] {

@@ -56,10 +56,13 @@ pub struct Generation {
 
 pub struct Maps {
     pub constants: Constants,
+    pub capacity: Capacity,
     pub cpus: Mapped<Cpu>,
     pub counters: Mapped<Counter>,
     pub flows: Mapped<Bucket>,
     pub sessions: Mapped<Session>,
+    /// A word for each chunk of the arena.
+    pub slot_cache: Mapped<Shared<u64>>,
     pub grace: Grace,
     control: Mapped<Control>,
     register: Mapped<Register>,
@@ -70,8 +73,8 @@ pub struct Maps {
 #[derive(Clone, Copy)]
 pub struct Capacity {
     cells: u32,
-    backends: u32,
-    services: u32,
+    pub backends: u32,
+    pub services: u32,
     flow_buckets: u32,
     /// `None` if no service uses NAT.
     sessions: Option<u32>,
@@ -87,7 +90,7 @@ impl Capacity {
         let cells = write::cells_needed(plan);
         let backends: usize = plan.pools.values().map(|pool| pool.backends.len()).sum();
         let room = |in_use: usize, needed: usize, limit: usize| {
-            (in_use + needed).next_power_of_two().clamp(2048, limit) as u32
+            (in_use + needed).next_power_of_two().clamp(NEAR_COUNTERS, limit) as u32
         };
         Self {
             cells: (cells + cells / 4 + SPARE_CELLS).min(u32::MAX as usize) as u32,
@@ -129,30 +132,33 @@ impl Generation {
             secret,
             flow_buckets: capacity.flow_buckets,
             nat_sessions: sessions,
-            counters_per_cpu: capacity.backends + capacity.services,
-            first_service_counter: capacity.backends,
             replay_cpu: cpus,
             jiffies_per_second: jiffies_per_second()?,
             tcp_seconds: settings.node.tcp_timeout.as_secs() as u32,
             udp_seconds: settings.node.udp_timeout.as_secs() as u32,
         };
+        let [far_backends, far_services] = [capacity.backends, capacity.services]
+            .map(|it| it.saturating_sub(NEAR_COUNTERS as u32));
+        let far_counters = far_backends + far_services;
+        let chunks = capacity.cells.div_ceil(CELLS_PER_CHUNK as u32);
         let log_level = if settings.log_packets { aya_log::Level::Debug as u8 } else { 0 };
         let mut ebpf = loader
             .btf(None)
             .override_global("CONSTANTS", bytemuck::bytes_of(&constants), true)
             .override_global(aya_log::LEVEL, &log_level, true)
             .map_max_entries("CPUS", cpus + 1)
-            .map_max_entries("COUNTERS", (cpus + 1) * constants.counters_per_cpu)
-            .map_max_entries("ARENA", capacity.cells.div_ceil(CELLS_PER_CHUNK as u32))
+            .map_max_entries("COUNTERS", ((cpus + 1) * far_counters).max(1))
+            .map_max_entries("ARENA", chunks)
+            .map_max_entries("SLOT_CACHE", chunks)
             .map_max_entries(pinned::FLOWS, constants.flow_buckets)
             .map_max_entries(pinned::SESSIONS, constants.nat_sessions)
             .load(OBJECT)
             .context("cannot create the maps; if memory is short, lower node.max_flows")?;
-        let maps = Arc::new(Maps::open(&mut ebpf, constants)?);
+        let maps = Arc::new(Maps::open(&mut ebpf, constants, capacity)?);
         maps.register().secret.set(secret);
         for (number, cpu) in (0..).zip(maps.cpus.iter()) {
-            cpu.backend_counters.set(number * constants.counters_per_cpu);
-            cpu.service_counters.set(cpu.backend_counters.get() + constants.first_service_counter);
+            cpu.far_counters[Counted::Backend as usize].set(number * far_counters);
+            cpu.far_counters[Counted::Service as usize].set(number * far_counters + far_backends);
         }
 
         for name in [WIRE_PROGRAM, REPLAY_PROGRAM] {
@@ -241,11 +247,12 @@ impl Maps {
         &self.arena()[span.start() as usize..][..span.len() as usize]
     }
 
-    fn open(ebpf: &mut Ebpf, constants: Constants) -> Result<Self> {
+    fn open(ebpf: &mut Ebpf, constants: Constants, capacity: Capacity) -> Result<Self> {
         let grace = Grace::new(ebpf.take_map("GRACE").expect("the object declares it"))?;
         let map = |name| ebpf.map(name).expect("the object declares it");
         Ok(Self {
             constants,
+            capacity,
             grace,
             cpus: Mapped::new(map("CPUS"))?,
             counters: Mapped::new(map("COUNTERS"))?,
@@ -254,6 +261,7 @@ impl Maps {
                 .context("the pinned NAT table is damaged")?,
             control: Mapped::new(map("CONTROL"))?,
             register: Mapped::new(map(pinned::REGISTER))?,
+            slot_cache: Mapped::new(map("SLOT_CACHE"))?,
             arena: Mapped::new(map("ARENA"))?,
         })
     }

@@ -35,6 +35,7 @@ pub use lb_common::{
     packet::PuntKind,
     reason::{Reason, Verdict},
 };
+pub use mapped::Mapped;
 pub use punts::{Punt, Punts};
 pub use replay::{Choice, Entry, Outcome, PortClaim, Replay};
 pub use sweep::{Census, Flows, Sweep};

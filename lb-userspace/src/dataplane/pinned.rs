@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use aya::maps::MapInfo;
 use lb_common::{
     flows::{Bucket, FlowEntry, PINNED_VERSION, Register},
-    hash::slot,
+    hash::{self, slot},
     nat::Session,
 };
 
@@ -173,7 +173,7 @@ pub fn file_names(folder: &Path) -> Result<Vec<String>> {
 /// An entry does not hold its keyed hash, but its bucket bounds that. So it goes into every
 /// new bucket within those bounds; sweeps remove the wrong guesses.
 fn copy_flows(former: &[Bucket], maps: &Maps, now: u32) {
-    let first_hash = |bucket: usize| ((bucket as u64) << 32).div_ceil(former.len() as u64);
+    let first_hash = |bucket: usize| hash::first_hash(bucket as u32, former.len() as u32);
     let new_bucket = |hash: u64| slot(hash as u32, maps.flows.len() as u32) as usize;
     for (number, bucket) in former.iter().enumerate() {
         for entry in bucket.iter().map(|cell| FlowEntry(cell.get())) {

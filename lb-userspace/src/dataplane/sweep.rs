@@ -6,6 +6,7 @@ use lb_common::{
     flows::{BUCKET_ENTRIES, Bucket, FlowEntry, UNCONFIRMED_SECONDS, state},
     hash::slot,
     maps::{BACKEND_CAPACITY, Backend, POOL_CAPACITY},
+    slot_cache::CachedSlots,
 };
 
 use super::{
@@ -90,6 +91,8 @@ impl Sweep {
         };
         let tallies = self.visit_entries(&maps, now);
         self.tables.into_iter().flatten().for_each(|table| table.finish(&maps));
+        let worn = maps.slot_cache.iter().filter(|word| CachedSlots(word.get()).is_worn());
+        worn.for_each(|word| word.set(0));
 
         let control = maps.control();
         let mut pools: HashMap<_, HashMap<_, _>> = HashMap::new();

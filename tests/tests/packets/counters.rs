@@ -68,3 +68,27 @@ fn a_newcomer_starts_at_zero_even_in_a_new_generation() {
     }
     assert_eq!(forwarded(&rig), before + 20);
 }
+
+#[test]
+fn numbers_past_the_near_counters_are_counted_and_carried_over() {
+    let count = lb_common::maps::NEAR_COUNTERS as u16 + 2;
+    let spare = (0..count)
+        .map(|n| format!("{{ address = '10.9.{}.{}', weight = 0 }}", n / 250, n % 250 + 1));
+    let config =
+        (1..=count).map(|port| service_in(&[V4], 1000 + port, "web", "")).collect::<String>()
+            + &service_in(&[V4], 999, "spare", "")
+            + &pool_of("spare", spare, "table_size = 65537")
+            + &pool("web", &[1], "");
+    let mut rig = Rig::alone(SMALL_NODE, &config);
+    let packet = tcp(V4, 1, 1000 + count, ACK);
+    for packets in [2, 4] {
+        assert_eq!([(); 2].map(|()| rig.backend_of(&packet)), [1; 2]);
+        let counters = rig.dataplane().counters();
+        assert_eq!(counters.service(&format!("s{}", 1000 + count)).packets, packets);
+        assert_eq!(counters.service(&format!("s{}", 999 + count)).packets, 0);
+        assert_eq!(counters.backend("web", endpoint(1)).traffic.packets, packets);
+        if packets == 2 {
+            rig.reconfigure(&config);
+        }
+    }
+}

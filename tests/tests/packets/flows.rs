@@ -2,8 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lb_common::maps::Spending;
-use lb_tests::wait_until;
+use lb_tests::{wait_for, wait_until};
 use lodestone::{
     config::{Check, CheckKind},
     dataplane::Flows,
@@ -177,17 +176,61 @@ fn past_the_budget_a_syn_is_not_recorded_and_goes_by_its_slot() {
 }
 
 #[test]
+fn a_tenfold_flood_of_syns_cuts_their_budget_for_the_next_jiffy() {
+    let mut rig = Rig::new(&web(&[1]));
+    rig.sweep();
+    let (wire, syn) = (rig.wire(), tcp(V4, 1, 80, SYN).frame());
+    let budget = &wire.cpu().budgets[Spending::Open as usize];
+    let counted = wire.while_flooded(&[Spending::Open], || {
+        wire.run(&syn);
+        budget.refused.get()
+    });
+    assert_eq!(counted, 1);
+
+    let spent_after = |refused: u32, jiffies_ago: u32| {
+        wait_for("a SYN fits into one jiffy", || {
+            let jiffy = wire.jiffy();
+            budget.jiffy.set(jiffy - jiffies_ago);
+            budget.refused.set(refused);
+            wire.run(&syn);
+            (wire.jiffy() == jiffy).then(|| budget.spent.get())
+        })
+    };
+    let flood = Spending::Open.per_second();
+    assert_eq!((spent_after(1000, 1), spent_after(flood, 2)), (1, 1));
+    assert!(spent_after(flood, 1) > flood / 1000 / 2);
+}
+
+#[test]
+fn a_range_of_ports_is_spared_the_flow_table_only_in_a_settled_slot() {
+    let listen = format!("{}-90/tcp", VIP.port(V4, 80));
+    let config = |last| {
+        format!("[service.s]\nlisten = ['{listen}']\npool = 'web'\n") + &pool("web", &[last], "")
+    };
+    let mut rig = Rig::new(&config(1));
+    let flows = rig.connect(85, 0..10);
+    rig.sweep();
+    let mut flow = 100;
+    let stray = rig.wire().while_flooded(&[Spending::Refresh], || {
+        flow += 1;
+        let stray = tcp(V4, flow, 85, ACK);
+        rig.wire().run(&stray.frame());
+        stray
+    });
+    assert!(!is_recorded(&rig, &stray));
+    rig.configure(&config(2));
+    rig.sweep();
+    assert!(flows.iter().all(|(ack, _)| rig.backend_in_flood(&[Spending::Refresh], ack) == 1));
+}
+
+#[test]
 fn a_flood_moves_no_flow_and_loses_no_confirmation() {
     let mut rig = Rig::new(&web(&[1]));
     let flows = rig.connect(80, 0..20);
     rig.configure(&web(&[2]));
     rig.sweep();
     let budgets = [Spending::Open, Spending::Close, Spending::Refresh, Spending::Adopt];
-    let flooded = |rig: &Rig, packet: &Packet| {
-        let frame = packet.frame();
-        let frame = rig.wire().while_flooded(&budgets, || rig.wire().run(&frame).1);
-        last_byte(outer_addresses(&frame).1.ip())
-    };
+    let flooded = |rig: &Rig, packet: &Packet| rig.backend_in_flood(&budgets, packet);
     assert!(flows.iter().all(|(ack, _)| flooded(&rig, ack) == 1));
 
     for syn in (100..120).map(|flow| tcp(V4, flow, 80, SYN)) {

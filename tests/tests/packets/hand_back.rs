@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lb_common::{hash::Flow, maps::Spending};
+use lb_common::hash::Flow;
 use lb_tests::wait_for;
 use lodestone::plan::{Holdings, NextHop, Road};
 

@@ -18,5 +18,6 @@ mod nat;
 mod replay;
 mod rig;
 mod schedulers;
+mod slot_cache;
 mod tshark;
 mod updates;

@@ -4,7 +4,8 @@ use anyhow::{Result, bail};
 use bytemuck::Zeroable;
 use lb_common::{
     checksum, hash,
-    maps::{BACKEND_CAPACITY, Backend, Link, Road},
+    maps::{BACKEND_CAPACITY, Backend, Counted, Link, Road},
+    wire::{ETHERNET, Forward},
 };
 
 use super::{OutOfRoom, Pen};
@@ -23,7 +24,7 @@ pub struct WrittenBackend {
 
 impl WrittenBackend {
     pub fn new(member: &Member, pen: &mut Pen) -> Result<Self> {
-        let limit = pen.maps.constants.first_service_counter as usize;
+        let limit = pen.maps.capacity.backends as usize;
         let Some((number, is_new)) = pen.numbering.backend(member, limit, pen.maps) else {
             if limit < BACKEND_CAPACITY {
                 bail!(OutOfRoom);
@@ -34,7 +35,7 @@ impl WrittenBackend {
         };
         let (control, index) = (pen.maps.control(), usize::from(number));
         if is_new {
-            counters::reset(pen.maps, index);
+            counters::reset(pen.maps, Counted::Backend, number);
             control.connections[index].set(0);
             control.roads[control.backends[index].get().half()][index].set(Road::zeroed());
         }
@@ -104,6 +105,7 @@ fn prepare(endpoint: Endpoint, road: Option<plan::Road>) -> Road {
     };
     let source = hash::address(hop.source);
     let mtu = hop.mtu.min(u16::MAX.into());
+    let room = (mtu + ETHERNET).saturating_sub(Forward::Ipip.overhead(endpoint.ip.is_ipv6()));
     Road {
         link: Link {
             macs: bytemuck::cast([hop.destination_mac, hop.source_mac]),
@@ -112,7 +114,7 @@ fn prepare(endpoint: Endpoint, road: Option<plan::Road>) -> Road {
             vlan: hop.vlan.unwrap_or(0).into(),
         },
         source,
-        fast_mtu: if hop.vlan.is_none() { mtu as u16 } else { 0 },
+        fast_room: if hop.vlan.is_none() { room as u16 } else { 0 },
         address_sum: checksum::fold(
             checksum::of_address(&source) + checksum::of_address(&unreachable.destination),
         ),

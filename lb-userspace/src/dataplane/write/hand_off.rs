@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use lb_common::maps;
+use lb_common::{hash, maps};
 
 use super::arena::Arena;
 use crate::plan::{Holdings, PoolPlan};
@@ -22,7 +22,7 @@ pub struct Candidates {
 
 impl Candidates {
     pub fn note_former_owners(&mut self, changes: &[(u32, u16)], table_size: u32) {
-        let first_hash = |slot: u32| (u64::from(slot) << 32).div_ceil(table_size.into());
+        let first_hash = |slot: u32| hash::first_hash(slot, table_size);
         let overlapped = |&(slot, owner): &(u32, u16)| {
             let slots = (first_hash(slot) >> 16) as u16..=((first_hash(slot + 1) - 1) >> 16) as u16;
             slots.map(move |slot| (slot, owner))

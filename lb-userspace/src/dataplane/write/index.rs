@@ -18,7 +18,7 @@ const SEEDS_TRIED: u64 = 1000;
 #[derive(Default)]
 pub struct Index {
     written: Option<(Vec<Entry>, u8)>,
-    /// When packets last turned away from the spare half.
+    /// When packets last turned away from the spare index.
     flipped: Mark,
 }
 
@@ -30,14 +30,16 @@ impl Index {
             return Ok(());
         }
         let control = maps.control();
-        let half = control.root.get().half() ^ 1;
-        let layout = Layout::find(&wanted.0, half, flags)?;
+        let spare = control.current_index.get() ^ 1;
+        let index = &control.indexes[spare as usize];
+        let layout = Layout::find(&wanted.0, flags)?;
         maps.grace.wait(self.flipped)?;
-        Shared::fill(&control.pilots[half][..layout.pilots.len()], &layout.pilots);
-        for (cell, entry) in control.entries[half].iter().zip(&layout.places) {
+        Shared::fill(&index.pilots[..layout.pilots.len()], &layout.pilots);
+        for (cell, entry) in index.entries.iter().zip(&layout.places) {
             cell.set(entry.map_or(Entry::zeroed(), |entry| wanted.0[entry]));
         }
-        control.root.set(layout.root);
+        index.root.set(layout.root);
+        control.current_index.set(spare);
         self.flipped = maps.grace.mark();
         self.written = Some(wanted);
         Ok(())
@@ -52,16 +54,16 @@ struct Layout {
 }
 
 impl Layout {
-    fn find(entries: &[Entry], half: usize, flags: u8) -> Result<Self> {
+    fn find(entries: &[Entry], flags: u8) -> Result<Self> {
         ensure!(
             entries.len() <= MOST_KEYS,
             "the services have {} VIPs and port ranges in all, and {MOST_KEYS} fit; \
              use fewer except_ports",
             entries.len()
         );
-        let size = (entries.len() * 2).next_power_of_two().min(INDEX_CAPACITY);
+        let size = (entries.len() * 2).next_power_of_two().clamp(2, INDEX_CAPACITY);
         (1..=SEEDS_TRIED)
-            .map(|attempt| Root::new(mix(attempt) as u32, (size - 1) as u16, half, flags))
+            .map(|attempt| Root::new(mix(mix(attempt)), size, flags))
             .find_map(|root| Self::with_root(entries, root, size))
             .context("two listens have the same key")
     }
@@ -80,7 +82,8 @@ impl Layout {
         let mut layout = Self { root, pilots: vec![0; size], places: vec![None; size] };
         for group in groups {
             let place = |position: u16, pilot: usize| usize::from(position) ^ pilot;
-            let pilot = (0..size).find(|&pilot| {
+            let excess = usize::from(group[0].0.1) & !(size - 1);
+            let pilot = (excess..excess + size).find(|&pilot| {
                 group
                     .iter()
                     .all(|&((_, position), _)| layout.places[place(position, pilot)].is_none())
@@ -102,7 +105,7 @@ mod tests {
 
     fn assert_all_found(keys: impl Iterator<Item = Key>) {
         let entries: Vec<_> = keys.map(|key| Entry::new(key, &0_u8)).collect();
-        let layout = Layout::find(&entries, 0, 0).unwrap();
+        let layout = Layout::find(&entries, 0).unwrap();
         for (number, entry) in entries.iter().enumerate() {
             let (pilot, position) = layout.root.positions(&entry.key);
             let place = position ^ layout.pilots[usize::from(pilot)];

@@ -11,7 +11,8 @@ use bytemuck::Zeroable;
 use lb_common::{
     hash,
     index::{Entry, Interface, Key, LISTEN_POOLS, Listen, Root, Vip},
-    maps::Span,
+    maps::{Counted, Span},
+    slot_cache::WORTHWHILE_SLOTS,
 };
 
 use super::{
@@ -92,8 +93,16 @@ impl Listens {
         self.find_former_pools(plan, pools, pen);
         self.store_uses(&plan.services, pen);
         let mut listens = BTreeMap::new();
+        let tables = pools.values().filter_map(|pool| pool.table.as_ref());
+        let slots: u64 = tables.map(|table| u64::from(table.span().len())).sum();
+        let reads =
+            if slots < WORTHWHILE_SLOTS { Listen::READS_TABLE } else { Listen::READS_CACHE };
         for (name, service) in plan.services.iter() {
-            listens.insert(name.as_str(), self.listen(name, service, pools, pen)?);
+            let mut listen = self.listen(name, service, pools, pen)?;
+            if listen.has(Listen::FAST) && listen.has(Listen::HASHED) {
+                listen.flags |= reads;
+            }
+            listens.insert(name.as_str(), listen);
         }
         let (mut entries, mut flags) = self.port_entries(plan, &listens, pen)?;
         self.write_serving(pools, pen);
@@ -311,9 +320,8 @@ fn service_number(name: &str, pen: &mut Pen) -> Result<u16> {
     if let Some(number) = pen.numbering.services.get(name) {
         return Ok(number);
     }
-    let constants = pen.maps.constants;
-    let limit = (constants.counters_per_cpu - constants.first_service_counter) as usize;
+    let limit = pen.maps.capacity.services as usize;
     let number = pen.numbering.services.insert(name.into(), limit).ok_or(OutOfRoom)?;
-    counters::reset(pen.maps, counters::service_counter(pen.maps, number));
+    counters::reset(pen.maps, Counted::Service, number);
     Ok(number)
 }

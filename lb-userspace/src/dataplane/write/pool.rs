@@ -180,7 +180,7 @@ impl WrittenPool {
                 self.candidates.note_former_owners(&changes, table.span().len());
             }
             _ => {
-                let table = Table::new(owners, pen.arena)?;
+                let table = Table::new(owners, pen.arena, pen.maps)?;
                 lists.table.set(table.span());
                 if let Some(former) = self.table.replace(table) {
                     former.remove(pen.arena);

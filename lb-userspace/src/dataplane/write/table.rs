@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Result;
-use lb_common::maps::{Span, UNSETTLED};
+use lb_common::maps::{CELLS_PER_CHUNK, Span, UNSETTLED};
 
 use super::arena::Arena;
 use crate::dataplane::generation::Maps;
@@ -31,10 +31,13 @@ enum Unsettled {
 
 impl Table {
     /// Flows may be older than the table, so every slot starts unsettled.
-    pub fn new(mut owners: Vec<u16>, arena: &mut Arena) -> Result<Self> {
+    pub fn new(mut owners: Vec<u16>, arena: &mut Arena, maps: &Maps) -> Result<Self> {
         owners.iter_mut().for_each(|owner| *owner |= UNSETTLED);
         let state = State { version: 0, unsettled: Unsettled::All };
-        Ok(Self { span: arena.store(&owners)?, state: Arc::new(state.into()) })
+        let span = arena.store(&owners)?;
+        // An earlier table may have lain here.
+        uncache(span, maps);
+        Ok(Self { span, state: Arc::new(state.into()) })
     }
 
     pub fn span(&self) -> Span {
@@ -48,6 +51,9 @@ impl Table {
         for (slot, (cell, &owner)) in (0..).zip(maps.cells(self.span).iter().zip(owners)) {
             let former = cell.get() & !UNSETTLED;
             if former != owner {
+                // In this order, the cache and the table never name different owners.
+                cell.set(former | UNSETTLED);
+                uncache(Span::new(self.span.start() + slot, 1), maps);
                 cell.set(owner | UNSETTLED);
                 changes.push((slot, former));
             }
@@ -67,6 +73,7 @@ impl Table {
         state.version += 1;
         if std::mem::replace(&mut state.unsettled, Unsettled::All) != Unsettled::All {
             maps.cells(self.span).iter().for_each(|cell| cell.set(cell.get() | UNSETTLED));
+            uncache(self.span, maps);
         }
     }
 
@@ -93,6 +100,13 @@ impl Table {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("no writer panics")
     }
+}
+
+/// Takes slots that have been unsettled out of the slot cache.
+fn uncache(slots: Span, maps: &Maps) {
+    let (start, end) = (slots.start() as usize, (slots.start() + slots.len()) as usize);
+    let words = &maps.slot_cache[start / CELLS_PER_CHUNK..end.div_ceil(CELLS_PER_CHUNK)];
+    words.iter().for_each(|word| word.set(0));
 }
 
 /// One table's part in a sweep.

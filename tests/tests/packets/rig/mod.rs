@@ -14,6 +14,7 @@ use std::{
 };
 
 pub use frames::*;
+pub use lb_common::maps::Spending;
 pub use lb_tests::Family::{self, V4, V6};
 use lb_tests::{Host, Lab, Planner};
 pub use lodestone::{
@@ -238,6 +239,13 @@ impl Rig {
         let backend = outer_addresses(&frame).1.ip();
         assert_same("GUE", &frame, &wrapped(Forward::Gue, backend, &inner));
         last_byte(backend)
+    }
+
+    /// The backend of a packet that arrives once a flood has used up these budgets.
+    pub fn backend_in_flood(&self, spent: &[Spending], packet: &Packet) -> u8 {
+        let frame = packet.frame();
+        let frame = self.wire().while_flooded(spent, || self.wire().run(&frame).1);
+        last_byte(outer_addresses(&frame).1.ip())
     }
 
     /// Opens and confirms TCP flows over IPv4, and returns each one's ACK and backend.
