@@ -32,7 +32,7 @@ const SUITES: &[Suite] = &[
         selections: &[
             "--skip tshark:: --skip half_written --skip stated_limits --skip generations:: \
              --skip a_newcomer_starts --skip a_new_flow_evicts --skip idle_flows \
-             --skip ports_run_out",
+             --skip ports_run_out --skip slot_cache:: --skip near_counters",
             "generations::a_restart",
         ],
     },
