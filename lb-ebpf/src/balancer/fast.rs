@@ -121,7 +121,7 @@ fn ingress_device(ctx: &XdpContext, index: &Index) -> Option<u32> {
         return Some(0);
     }
     let key = Key::interface(ctx.ingress_ifindex() as u32, 0);
-    Some(maps::find(index, &key)?.value::<Interface>().device)
+    Some(maps::find(opaque_ref(index), &key)?.value::<Interface>().device)
 }
 
 #[inline(always)]
