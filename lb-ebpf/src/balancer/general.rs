@@ -1,6 +1,7 @@
 //! The way of every packet that the fast path leaves: it handles all cases.
 //!
-//! Each stage is a function of its own that works on the CPU's [`Packet`].
+//! Each stage works on the CPU's [`Packet`]. Those that most packets meet are inlined, because a
+//! return costs as much as 200 instructions; they begin with `forget`, for the verifier's sake.
 
 use aya_ebpf::{
     bindings::{xdp_action::*, xdp_md},
