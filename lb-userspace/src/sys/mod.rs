@@ -3,18 +3,11 @@
 #![allow(unsafe_code)]
 
 pub mod bpf_link;
-
 #[cfg(feature = "socket-tier")]
 pub mod descriptors;
-
 pub mod ethtool;
-
 mod interface_request;
-
 pub mod map_batch;
-
 pub mod packet_socket;
-
 pub mod readiness;
-
 pub mod tun;

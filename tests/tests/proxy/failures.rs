@@ -101,6 +101,7 @@ fn each_way_of_getting_no_response_has_its_status() {
     assert!(!reply.body.contains("127.0"), "{reply:?}");
     rig.host.lodestone("backend drain web 127.0.0.1:9001");
     assert_eq!((rig.get("/").status, rig.rejections("no-backend")), (503, 1));
+    rig.host.lodestone("backend enable web 127.0.0.1 --wait");
 }
 
 #[test]
