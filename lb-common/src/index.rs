@@ -176,7 +176,7 @@ impl Listen {
     /// Every flow in a settled slot is with that backend.
     pub const HASHED: u8 = 16;
     pub const HAND_OFF: u8 = 32;
-    /// One that is both `FAST` and `HASHED` has one of these: where its packets look for their slots.
+    /// A listen that is `FAST` and `HASHED` has one of these: where packets look for their slots.
     pub const READS_TABLE: u8 = 64;
     pub const READS_CACHE: u8 = 128;
 

@@ -183,7 +183,7 @@ pub struct Road {
     pub source: Address,
     pub destination: Address,
     /// The longest frame that fits `link.mtu` once the outer IP header is added. Zero if the
-    /// fast path may not use this road, so one test covers both.
+    /// fast path may not use this road.
     pub fast_room: u16,
     /// The folded sum of both addresses.
     pub address_sum: u16,
@@ -301,7 +301,7 @@ pub struct Budget {
     pub exhausted_in: Shared<u32>,
     pub jiffy: Shared<u32>,
     pub spent: Shared<u32>,
-    /// SYNs that it turned away in `jiffy`.
+    /// Roughly how many SYNs it turned away in `jiffy`.
     pub refused: Shared<u32>,
 }
 

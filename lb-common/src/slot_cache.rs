@@ -1,4 +1,4 @@
-//! The slot cache: the settled slots that flows are using, packed eight times as densely.
+//! The slot cache: the settled slots that flows are using, in an eighth of the space.
 //!
 //! Hundreds of tables outgrow the processor's caches, yet few slots of each cache line have
 //! a flow. Each chunk of the arena has one word here, which holds up to three of its slots.

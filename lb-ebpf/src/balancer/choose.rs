@@ -49,8 +49,8 @@ pub fn uses_flow_table(job: Job) -> bool {
         || packet.ip.has(Headers::FIRST_FRAGMENT) && hand_off::applies(job)
 }
 
-/// What the fast path decides in a settled slot, for tagged frames and ranges of ports.
-/// NAT is never spared, because no hand-off could save a flow whose entry had lapsed.
+/// What the fast path decides in a settled slot, for packets that it left, such as tagged ones.
+/// NAT has neither flag: no hand-off could save a flow whose entry had lapsed.
 #[inline(always)]
 fn is_spared_a_visit(job: Job) -> bool {
     forget();

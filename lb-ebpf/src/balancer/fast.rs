@@ -39,7 +39,7 @@ fn balance_ip<const N: usize>(ctx: &XdpContext, control: &Control, head: Head<N>
     // 1. Find the service.
     let index = maps::index(control);
     let Some(entry) = maps::find(index, &Key::of_flow(&head.read().flow)) else {
-        return pass(control, &head.read());
+        return pass(control, index, &head.read());
     };
     let listen: &Listen = opaque_ref(entry.value());
     let ingress = ingress_device(ctx, index)?;
@@ -86,7 +86,7 @@ fn balance_ip<const N: usize>(ctx: &XdpContext, control: &Control, head: Head<N>
 
 const UNDECIDED: u32 = u32::MAX;
 
-/// The backend of a packet that no settled slot speaks for.
+/// The backend of a packet whose slot is unsettled, or that is due to visit the flow table.
 #[inline(never)]
 fn look_closer<const N: usize>(ctx: *mut xdp_md, listen: &Listen, hash: u32) -> u32 {
     let backend = match recorded_backend::<N>(&XdpContext::new(ctx), listen, hash) {
@@ -113,7 +113,7 @@ fn recorded_backend<const N: usize>(ctx: &XdpContext, listen: &Listen, hash: u32
     flow_table::glance(control, cpu, listen, &ip, hash)
 }
 
-/// Zero if there is only one. `None` if the packet came by none of the balancer's.
+/// Zero if there is only one device. `None` if the packet came by none of the balancer's.
 #[inline(always)]
 fn ingress_device(ctx: &XdpContext, index: &Index) -> Option<u32> {
     forget();
@@ -125,17 +125,21 @@ fn ingress_device(ctx: &XdpContext, index: &Index) -> Option<u32> {
 }
 
 #[inline(always)]
-fn pass(control: &Control, ip: &Headers) -> Option<u32> {
+fn pass(control: &Control, index: &Index, ip: &Headers) -> Option<u32> {
     let port_use = control.ports[usize::from(ip.flow.destination_port())].get();
-    let root = maps::root(maps::index(control));
-    if !ip.flow.has_ports() || root.has(Root::PORT_RANGES | Root::NAT) || port_use.0 != 0 {
+    if !ip.flow.has_ports()
+        || ip.has(Headers::MALFORMED)
+        || maps::root(index).has(Root::PORT_RANGES | Root::NAT)
+        || port_use.0 != 0
+    {
         return None;
     }
     maps::cpu(maps::cpu_number())?.reasons[Reason::NotForService as usize].add(1);
     Some(XDP_PASS)
 }
 
-/// An untagged frame as far as its ports, with no IP options and no fragment.
+/// An untagged frame as far as its ports, with no IPv4 options or fragment. An IPv6 extension
+/// header reads as a protocol that has no listen.
 #[derive(Clone, Copy)]
 struct Head<const N: usize>(Window<N>);
 type Ipv4Head = Head<42>;

@@ -19,6 +19,7 @@ pub const NOWHERE: u32 = u32::MAX;
 
 /// Whether a packet in a settled slot should visit the table all the same. Its entry
 /// could only confirm the owner, so past a budget the cache miss is skipped.
+/// A SYN that is turned away counts towards a flood.
 #[inline(always)]
 pub fn wants(cpu: &Cpu, tcp_flags: u8, hash: u32) -> bool {
     if tcp_flags & (tcp::SYN | tcp::FIN | tcp::RST) == 0 {

@@ -1,7 +1,7 @@
 //! The way of every packet that the fast path leaves: it handles all cases.
 //!
-//! Each stage works on the CPU's [`Packet`]. Those that most packets meet are inlined, because a
-//! return costs as much as 200 instructions; they begin with `forget`, for the verifier's sake.
+//! Each stage works on the CPU's [`Packet`]. Those that most packets meet are inlined, because the
+//! kernel's mitigations can make a return cost 10 ns. They begin with `forget`, for the verifier's sake.
 
 use aya_ebpf::{
     bindings::{xdp_action::*, xdp_md},
@@ -10,7 +10,8 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use lb_common::{
-    index::{Interface, Key, Listen, Root, Vip},
+    hash::Flow,
+    index::{Entry, Index, Interface, Key, Root, Vip},
     maps::{Control, Cpu, Link, Road},
     packet::{Headers, Packet, PuntKind, order},
     reason::{REASON_CAPACITY, Reason, Verdict},
@@ -259,17 +260,18 @@ pub fn find_listen(job: Job) -> bool {
     if !flow.has_ports() {
         return false;
     }
-    let mut listen = job.find::<Listen>(&Key::of_flow(flow));
-    if listen.is_none() && job.has(Root::PORT_RANGES) {
-        listen = find_range(job);
+    // One index for every step, or a port could fall between two configs.
+    let index = maps::index(job.control);
+    let mut entry = maps::find(index, &Key::of_flow(flow));
+    if entry.is_none() && maps::root(index).has(Root::PORT_RANGES) {
+        entry = find_range(index, flow);
     }
-    listen.map(|listen| copy(&mut packet.listen, listen)).is_some()
+    entry.map(|entry| copy(&mut packet.listen, entry.value())).is_some()
 }
 
 #[inline(always)]
-fn find_range(job: Job<'_>) -> Option<&Listen> {
-    let flow = &job.packet().flow;
-    let vip = job.vip()?;
+fn find_range<'a>(index: &'a Index, flow: &Flow) -> Option<&'a Entry> {
+    let vip: &Vip = maps::find(index, &Key::vip(flow.destination, flow.ipv6 != 0))?.value();
     let is_tcp = flow.protocol == protocol::TCP.into();
     let ranges = if is_tcp { vip.tcp_ranges } else { vip.udp_ranges };
     let port = u16::from_be(flow.destination_port());
@@ -277,7 +279,10 @@ fn find_range(job: Job<'_>) -> Option<&Listen> {
     if port < first {
         return None;
     }
-    job.find(&Key::listen(flow.destination, flow.ipv6 != 0, flow.protocol as u8, first.to_be()))
+    maps::find(
+        index,
+        &Key::listen(flow.destination, flow.ipv6 != 0, flow.protocol as u8, first.to_be()),
+    )
 }
 
 /// Sends the packet to its chosen backend by its listen's mode.

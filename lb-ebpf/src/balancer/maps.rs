@@ -218,7 +218,7 @@ pub fn spend_many(cpu: &Cpu, spending: Spending, jiffy: u32, amount: u32) -> boo
     is_left
 }
 
-/// A demand of this many times a budget is a flood, and cuts the budget by as much.
+/// Refusals of this many times a budget are a flood, which cuts the budget by as much.
 const FLOOD_FACTOR: u32 = 10;
 
 /// Takes one from this jiffy's budget, if any is left.

@@ -100,6 +100,22 @@ fn a_removed_service_gives_its_port_back() {
 
 /// 16,384 listens, 1,024 pools, 4,096 backends in one pool and 32,000 in all.
 #[test]
+fn no_listen_outlives_an_index_that_shrinks() {
+    let config = |ports: std::ops::Range<u16>| {
+        ports.map(|port| service(port, "web", "")).collect::<String>() + &pool("web", &[1], "")
+    };
+    let mut rig = Rig::new(&config(100..130));
+    rig.configure(&config(101..130));
+    for kept in 80..84 {
+        rig.configure(&config(kept..kept + 1));
+        for (port, family) in (100..130).flat_map(|port| Family::BOTH.map(|family| (port, family)))
+        {
+            rig.ends("removed", &tcp(family, 1, port, SYN).frame(), Reason::NotForService);
+        }
+    }
+}
+
+#[test]
 fn the_stated_limits_fit_and_growing_to_them_keeps_flows_and_counts() {
     let mut rig = Rig::new(&web(&[1, 2]));
     let forwarded = rig.dataplane().counters().reason(Reason::Forwarded);

@@ -68,7 +68,7 @@ impl Layout {
             .context("two listens have the same key")
     }
 
-    /// `None` if two keys agree in both positions, so that no pilot can part them.
+    /// `None` if two keys agree in both positions, or no pilot finds places for a group.
     fn with_root(entries: &[Entry], root: Root, size: usize) -> Option<Self> {
         let mut keys: Vec<_> =
             entries.iter().map(|entry| root.positions(&entry.key)).zip(0..).collect();
@@ -79,10 +79,12 @@ impl Layout {
         let mut groups: Vec<_> = keys.chunk_by(|one, other| one.0.0 == other.0.0).collect();
         groups.sort_by_key(|group| Reverse(group.len()));
 
-        let mut layout = Self { root, pilots: vec![0; size], places: vec![None; size] };
+        // Even a pilot with no keys must lead into this index, since a larger one's entries lie beyond.
+        let pilots = (0..size).map(|number| (number * size) as u16).collect();
+        let mut layout = Self { root, pilots, places: vec![None; size] };
         for group in groups {
             let place = |position: u16, pilot: usize| usize::from(position) ^ pilot;
-            let excess = usize::from(group[0].0.1) & !(size - 1);
+            let excess = usize::from(layout.pilots[usize::from(group[0].0.0)]);
             let pilot = (excess..excess + size).find(|&pilot| {
                 group
                     .iter()
@@ -110,6 +112,11 @@ mod tests {
             let (pilot, position) = layout.root.positions(&entry.key);
             let place = position ^ layout.pilots[usize::from(pilot)];
             assert_eq!(layout.places[usize::from(place)], Some(number));
+        }
+        for port in 0..1000 {
+            let (pilot, position) = layout.root.positions(&Key::listen([9, 0], false, 6, port));
+            let place = position ^ layout.pilots[usize::from(pilot)];
+            assert!(usize::from(place) < layout.places.len(), "a stranger left the index");
         }
     }
 

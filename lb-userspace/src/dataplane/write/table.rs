@@ -51,7 +51,7 @@ impl Table {
         for (slot, (cell, &owner)) in (0..).zip(maps.cells(self.span).iter().zip(owners)) {
             let former = cell.get() & !UNSETTLED;
             if former != owner {
-                // In this order, the cache and the table never name different owners.
+                // The new owner comes last, so that the cache has lost the former one by then.
                 cell.set(former | UNSETTLED);
                 uncache(Span::new(self.span.start() + slot, 1), maps);
                 cell.set(owner | UNSETTLED);
