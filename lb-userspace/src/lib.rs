@@ -8,6 +8,7 @@ pub mod client;
 pub mod config;
 pub mod daemon;
 pub mod dataplane;
+mod disk;
 #[cfg(feature = "dns")]
 pub mod dns;
 pub mod doctor;

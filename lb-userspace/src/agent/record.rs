@@ -4,18 +4,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
-    io::{self, Write},
+    fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
-use atomic_write_file::AtomicWriteFile;
 use lb_common::agent::LAYOUT_VERSION;
 use serde::{Deserialize, Serialize};
 
 use super::Duties;
+use crate::disk;
 
 const VERSION: u32 = 1;
 
@@ -91,8 +90,7 @@ impl Record {
         let mut stored = self.stored.clone();
         edit(&mut stored.changes);
         if stored.changes != self.stored.changes {
-            write(&self.path, &stored)
-                .with_context(|| format!("cannot write {}", self.path.display()))?;
+            write(&self.path, &stored)?;
             self.stored = stored;
         }
         Ok(())
@@ -101,7 +99,6 @@ impl Record {
     /// Puts it on disk even with no change on it.
     pub fn save(&self) -> Result<()> {
         write(&self.path, &self.stored)
-            .with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     pub fn remove(self) -> Result<()> {
@@ -118,10 +115,8 @@ fn path(state_dir: &Path) -> PathBuf {
 
 fn read(path: &Path) -> Result<Option<Stored>> {
     let place = path.display();
-    let text = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        other => other.with_context(|| format!("cannot read {place}"))?,
-    };
+    let text = disk::read(path).with_context(|| format!("cannot read {place}"))?;
+    let Some(text) = text else { return Ok(None) };
     let damaged = || {
         format!(
             "{place} is damaged, and nothing was changed; remove it and start the agent, \
@@ -137,10 +132,9 @@ fn read(path: &Path) -> Result<Option<Stored>> {
     serde_json::from_slice(&text).with_context(damaged)
 }
 
-fn write(path: &Path, stored: &Stored) -> io::Result<()> {
-    let mut file = AtomicWriteFile::open(path)?;
-    file.write_all(&serde_json::to_vec_pretty(stored)?)?;
-    file.commit()
+fn write(path: &Path, stored: &Stored) -> Result<()> {
+    disk::replace(path, &serde_json::to_vec_pretty(stored)?)
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 #[cfg(test)]

@@ -2,17 +2,13 @@
 //!
 //! Its last field is a checksum of the bytes before it. Someone who edits the file removes that.
 
-use std::{
-    fs,
-    io::{self, Write},
-    path::Path,
-};
+use std::{fs, io, path::Path};
 
-use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Error;
+use crate::disk;
 
 pub const VERSION: u32 = 1;
 
@@ -32,10 +28,7 @@ struct Header {
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        read => read.map_err(Error::io("read", path))?,
-    };
+    let Some(bytes) = disk::read(path).map_err(Error::io("read", path))? else { return Ok(None) };
     let damaged =
         |error: serde_json::Error| Error::Damaged { path: path.into(), reason: error.to_string() };
     let Header { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
@@ -51,23 +44,12 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
 }
 
 pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
-    let write = || {
-        let bytes = encode(content)?;
-        let mut file = AtomicWriteFile::open(path)?;
-        file.write_all(&bytes)?;
-        file.commit()
-    };
-    write().map_err(Error::io("write", path))
+    encode(content).and_then(|bytes| disk::replace(path, &bytes)).map_err(Error::io("write", path))
 }
 
-/// Survives a crash of the process but not of the machine, and so never waits for the disk.
-pub fn write_lazily(dir: &Path, name: &str, content: &impl Serialize) -> Result<(), Error> {
-    let (temporary, path) = (dir.join(format!(".{name}.new")), dir.join(name));
-    let write = || {
-        fs::write(&temporary, encode(content)?)?;
-        fs::rename(&temporary, &path)
-    };
-    write().map_err(Error::io("write", &path))
+pub fn write_lazily(path: &Path, content: &impl Serialize) -> Result<(), Error> {
+    let written = encode(content).and_then(|bytes| disk::replace_lazily(path, &bytes));
+    written.map_err(Error::io("write", path))
 }
 
 /// Removes the temporary files that a daemon leaves if it is killed while it writes `name`.

@@ -1,14 +1,15 @@
 //! Past events, a line of JSON each, so that a crash can tear only the last.
 
 use std::{
-    fs::{self, File},
-    io::{self, BufWriter, Write},
+    fs::File,
+    io::{self, Write},
     path::Path,
 };
 
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Error, Store};
+use crate::disk;
 
 /// The version is in the name, so no release meets a format that it does not know.
 const EVENTS: &str = "events.v1.jsonl";
@@ -16,10 +17,7 @@ const EVENTS: &str = "events.v1.jsonl";
 /// Reads a directory that a running daemon may hold. Damaged lines are left out.
 pub fn peek_events<T: DeserializeOwned>(dir: &Path) -> Result<Vec<T>, Error> {
     let path = dir.join(EVENTS);
-    let bytes = match fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        read => read.map_err(Error::io("read", &path))?,
-    };
+    let bytes = disk::read(&path).map_err(Error::io("read", &path))?.unwrap_or_default();
     let lines = bytes.split(|&byte| byte == b'\n');
     Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
 }
@@ -33,26 +31,21 @@ impl Store {
     pub fn append_events(&self, events: &[impl Serialize]) -> Result<(), Error> {
         let path = self.dir.join(EVENTS);
         let file = File::options().append(true).open(&path);
-        file.and_then(|file| write(file, events)).map_err(Error::io("write", &path))
+        file.and_then(|mut file| file.write_all(&lines(events)?)).map_err(Error::io("write", &path))
     }
 
     pub fn replace_events(&self, events: &[impl Serialize]) -> Result<(), Error> {
-        let (temporary, path) = (self.dir.join(format!(".{EVENTS}.new")), self.dir.join(EVENTS));
-        let written = File::create(&temporary).and_then(|file| write(file, events));
-        let replaced = written.and_then(|()| fs::rename(&temporary, &path));
-        if replaced.is_err() {
-            // On a full disk, the state needs the room more.
-            let _ = fs::remove_file(&temporary);
-        }
+        let path = self.dir.join(EVENTS);
+        let replaced = lines(events).and_then(|lines| disk::replace_lazily(&path, &lines));
         replaced.map_err(Error::io("write", &path))
     }
 }
 
-fn write(file: File, events: &[impl Serialize]) -> io::Result<()> {
-    let mut file = BufWriter::new(file);
+fn lines(events: &[impl Serialize]) -> io::Result<Vec<u8>> {
+    let mut lines = Vec::new();
     for event in events {
-        serde_json::to_writer(&mut file, event)?;
-        file.write_all(b"\n")?;
+        serde_json::to_writer(&mut lines, event)?;
+        lines.push(b'\n');
     }
-    file.flush()
+    Ok(lines)
 }

@@ -91,7 +91,7 @@ impl Store {
     }
 
     pub fn remember(&self, memory: &Memory) -> Result<(), Error> {
-        file::write_lazily(&self.dir, MEMORY, memory)
+        file::write_lazily(&self.dir.join(MEMORY), memory)
     }
 
     pub fn is_withdrawn(&self) -> bool {

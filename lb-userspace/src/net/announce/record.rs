@@ -5,14 +5,14 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
-use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Serialize};
+
+use crate::disk;
 
 const VERSION: u32 = 1;
 
@@ -50,17 +50,13 @@ impl Record {
             return fs::remove_file(&self.path);
         }
         let stored = Stored { version: VERSION, interfaces: interfaces.clone() };
-        let mut file = AtomicWriteFile::open(&self.path)?;
-        file.write_all(&serde_json::to_vec(&stored)?)?;
-        file.commit()
+        disk::replace(&self.path, &serde_json::to_vec(&stored)?)
     }
 }
 
 fn read_interfaces(path: &Path) -> anyhow::Result<BTreeSet<String>> {
-    let stored: Stored = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeSet::new()),
-        other => serde_json::from_slice(&other?)?,
-    };
+    let Some(bytes) = disk::read(path)? else { return Ok(BTreeSet::new()) };
+    let stored: Stored = serde_json::from_slice(&bytes)?;
     ensure!(stored.version == VERSION, "it has version {}, not {VERSION}", stored.version);
     Ok(stored.interfaces)
 }
