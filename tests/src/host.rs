@@ -217,6 +217,12 @@ impl Output {
     }
 }
 
+/// Asserts a command's exit code, and some words of its error.
+#[track_caller]
+pub fn assert_fails(output: &Output, code: i32, words: &str) {
+    assert!(output.code == Some(code) && output.stderr.contains(words), "{words:?}: {output:#?}");
+}
+
 thread_local! {
     /// The host that this thread has entered.
     static INSIDE: Cell<*const Namespaces> = const { Cell::new(std::ptr::null()) };

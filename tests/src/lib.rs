@@ -18,7 +18,7 @@ mod statistics;
 mod wait;
 mod wiring;
 
-pub use host::{Host, Output};
+pub use host::{Host, Output, assert_fails};
 pub use lab::Lab;
 pub use nix::sys::signal::Signal;
 pub use planner::{LOOPBACK, Planner};

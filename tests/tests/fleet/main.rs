@@ -7,16 +7,11 @@ mod print;
 mod restart;
 mod upgrade;
 
-use lb_tests::Output;
+use lb_tests::assert_fails;
 
 const B1: &str = "10.0.1.101";
 const B2: &str = "10.0.1.102";
 const B3: &str = "10.0.1.103";
-
-#[track_caller]
-fn assert_fails(output: &Output, code: i32, words: &str) {
-    assert!(output.code == Some(code) && output.stderr.contains(words), "{words:?}: {output:#?}");
-}
 
 fn with_max_flows(config: &str, max_flows: u32) -> String {
     assert!(config.contains("max_flows = 100000"));
