@@ -10,7 +10,7 @@ use aya_ebpf::{
 };
 use lb_common::{agent::Promise, hash::Flow};
 
-use crate::{frame::Window, headers::tcp};
+use crate::{frame::Window, headers::tcp, verifier::opaque};
 
 /// What a flow leads to in the program's network namespace. DNAT is not applied.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,8 +68,8 @@ impl Socket {
         judge_connected: impl FnOnce(*mut bpf_sock) -> Self,
     ) -> Self {
         // An IP header as far as the cookie check reads it, then the ports: so it ends in the
-        // tuple that the look-up takes.
-        let mut words = [0_u32; 11];
+        // tuple that the look-up takes. A plain zero would be written by a call, a byte at a time.
+        let mut words = [opaque(0); 11];
         let (header_length, tuple_length) = if flow.ipv6 == 0 {
             words[0] = 0x45;
             words[3] = flow.source[0] as u32;

@@ -4,7 +4,10 @@
 //! and cannot see through DNAT. Both are learnt from the SYNs and FINs that the host sends.
 //! Every flow here runs from client to VIP.
 
-use aya_ebpf::{helpers::bpf_ktime_get_coarse_ns, programs::TcContext};
+use aya_ebpf::{
+    helpers::{bpf_ktime_get_coarse_ns, generated::bpf_jiffies64},
+    programs::TcContext,
+};
 use lb_common::{
     agent::{Promise, Translated},
     hash::Flow,
@@ -12,20 +15,43 @@ use lb_common::{
 use lb_ebpf::{
     headers::tcp,
     socket::{Segment, Socket},
+    verifier::copy,
 };
 
 use crate::{
     maps::{PROMISES, TRANSLATED},
     packet::buffer,
+    tables::is_same,
 };
+
+/// The latest segment on this CPU that an established socket took. An upload's segments come in
+/// trains that all acknowledge the same, so one look-up answers for a jiffy's worth.
+pub struct Train([u64; 6]);
+
+impl Train {
+    #[inline(always)]
+    fn of(flow: &Flow, segment: &Segment) -> Self {
+        // SAFETY: it takes no argument.
+        let jiffy = unsafe { bpf_jiffies64() };
+        let [a, b, c, d, e]: [u64; 5] = bytemuck::cast(*flow);
+        Self([a, b, c, d, e, jiffy << 32 | u64::from(segment.acknowledgement())])
+    }
+}
 
 /// Notes a segment from a client, and says whether it is this host's.
 #[inline(never)]
-pub fn receive(ctx: &TcContext, flow: &Flow, segment: &Segment) -> bool {
+pub fn receive(ctx: &TcContext, flow: &Flow, segment: &Segment, latest: &mut Train) -> bool {
     if tcp::opens(segment.flags()) {
         return true;
     }
+    let train = Train::of(flow, segment);
+    if is_same(&latest.0, &train.0) {
+        return true;
+    }
     let socket = Socket::find_exactly(ctx, flow, segment);
+    if socket == Socket::Connected && segment.has(tcp::ACK) {
+        copy(&mut latest.0, &train.0);
+    }
     if matches!(socket, Socket::Connected | Socket::Cookie) || follow_client(flow, segment) {
         return true;
     }

@@ -2,7 +2,7 @@
 
 use aya_ebpf::programs::TcContext;
 use lb_common::agent::Rule;
-use lb_ebpf::headers::tcp;
+use lb_ebpf::{headers::tcp, verifier::copy};
 
 use crate::{
     connections,
@@ -16,8 +16,8 @@ pub fn send(ctx: &TcContext) -> Option<()> {
     let ip = &mut packet.outer;
     packet::parse_first(ctx, ip).then_some(())?;
     let segment = packet::segment(ctx, ip).filter(|tcp| tcp.has(tcp::SYN | tcp::FIN | tcp::RST))?;
-    packet.flow = ip.flow.reversed();
-    let rule = maps::rule(&packet.flow)?;
+    copy(&mut packet.flow, &ip.flow.reversed());
+    let rule = packet.answers.rule(&packet.flow)?;
     let payload = ip.transport + segment.header_length();
     if rule.has(Rule::HANDS_OFF) {
         // The IP header of a very large buffer states no length.

@@ -9,6 +9,7 @@ use lb_common::{
 use lb_ebpf::{
     frame::Frame,
     headers::{self, icmp},
+    verifier::copy,
 };
 
 use crate::{
@@ -24,16 +25,16 @@ pub fn receive(ctx: &TcContext) -> Reason {
     if !is_for_this_interface(ctx) || !packet::parse_first(ctx, &mut packet.outer) {
         return Reason::NotTunnel;
     }
-    match Tunnel::recognise(ctx, &packet.outer) {
-        Some(tunnel) if maps::is_for_this_host(&packet.outer.flow) => {
-            receive_wrapped(ctx, &tunnel, packet).unwrap_or_else(|refused| refused)
-        }
-        Some(_) => Reason::NotTunnel,
-        None => {
-            watch_bare(ctx, &packet.outer);
-            Reason::NotTunnel
-        }
+    let Some(tunnel) = Tunnel::recognise(ctx, &packet.outer) else {
+        watch_bare(ctx, packet);
+        return Reason::NotTunnel;
+    };
+    let route = packet.answers.route(&packet.outer.flow);
+    if !route.is_for_this_host() {
+        return Reason::NotTunnel;
     }
+    receive_wrapped(ctx, &tunnel, route.is_from_balancer(), packet)
+        .unwrap_or_else(|refused| refused)
 }
 
 /// Not for one of its VLANs, nor overheard.
@@ -46,11 +47,12 @@ fn is_for_this_interface(ctx: &TcContext) -> bool {
 
 /// A balancer on this host passes its packets bare, but another may wrap the same connection's.
 #[inline(always)]
-fn watch_bare(ctx: &TcContext, ip: &Headers) {
+fn watch_bare(ctx: &TcContext, packet: &mut Scratch) {
+    let ip = &packet.outer;
     if let Some(segment) = packet::segment(ctx, ip)
-        && maps::rule(&ip.flow).is_some_and(|rule| rule.has(Rule::HANDS_OFF))
+        && packet.answers.rule(&ip.flow).is_some_and(|rule| rule.has(Rule::HANDS_OFF))
     {
-        connections::receive(ctx, &ip.flow, &segment);
+        connections::receive(ctx, &ip.flow, &segment, &mut packet.train);
     }
 }
 
@@ -58,17 +60,17 @@ fn watch_bare(ctx: &TcContext, ip: &Headers) {
 fn receive_wrapped(
     ctx: &TcContext,
     tunnel: &Tunnel,
+    from_balancer: bool,
     packet: &mut Scratch,
 ) -> Result<Reason, Reason> {
-    let from_balancer = maps::is_from_balancer(&packet.outer.flow);
     // The host may have tunnels of its own, such as a container network's, and they use no
     // port of ours.
     let surely_ours = from_balancer && packet.outer.flow.protocol == protocol::UDP.into();
     if !packet::parse(ctx, tunnel.inner, tunnel.inner_is_ipv6, &mut packet.inner) {
         return Err(if surely_ours { Reason::Malformed } else { Reason::NotForVip });
     }
-    packet.flow = packet.inner.flow;
-    let Some(rule) = maps::rule(&packet.flow) else {
+    copy(&mut packet.flow, &packet.inner.flow);
+    let Some(rule) = packet.answers.rule(&packet.flow) else {
         return Err(if surely_ours {
             maps::refuse(Reason::NotForVip, packet)
         } else {
@@ -123,7 +125,7 @@ fn admit(ctx: &TcContext, rule: Rule, packet: &mut Scratch) -> Option<bool> {
     }
     Some(match packet::segment(ctx, inner) {
         Some(segment) if rule.has(Rule::HANDS_OFF) => {
-            connections::receive(ctx, &packet.flow, &segment)
+            connections::receive(ctx, &packet.flow, &segment, &mut packet.train)
         }
         _ => true,
     })
@@ -132,12 +134,12 @@ fn admit(ctx: &TcContext, rule: Rule, packet: &mut Scratch) -> Option<bool> {
 /// An ICMP error is judged by the flow that it quotes.
 #[inline(always)]
 fn admit_error(ctx: &TcContext, packet: &mut Scratch) -> Option<bool> {
-    let Scratch { inner, quoted, flow, .. } = packet;
+    let Scratch { inner, quoted, flow, answers, .. } = packet;
     if !packet::parse(ctx, inner.transport + 8, inner.is_ipv6(), quoted) {
         return None;
     }
     *flow = quoted.flow.reversed();
-    let rule = maps::rule(flow)?;
+    let rule = answers.rule(flow)?;
     if quoted.has(Headers::LATER_FRAGMENT) || icmp::is_icmp(quoted) {
         return Some(true);
     }

@@ -1,26 +1,18 @@
-//! The agent's maps. The first three are filled before the programs load, and never change.
+//! The maps that the agent's programs write.
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{HashMap, LpmTrie, LruHashMap, PerCpuArray, lpm_trie},
+    maps::{HashMap, LruHashMap, PerCpuArray},
 };
 use lb_common::{
-    agent::{
-        Key, KeyData, MAX_PROMISES, MAX_REFUSALS, MAX_TRANSLATED, Promise, Reason, Refusal, Rule,
-        Translated,
-    },
+    agent::{MAX_PROMISES, MAX_REFUSALS, MAX_TRANSLATED, Promise, Reason, Refusal, Translated},
     hash::Flow,
     packet::Headers,
     reason::REASON_CAPACITY,
 };
 
-#[map]
-static BALANCERS: LpmTrie<KeyData, u8> = LpmTrie::with_max_entries(1, 0);
-#[map]
-static OWN_ADDRESSES: HashMap<Key, u8> = HashMap::with_max_entries(1, 0);
-#[map]
-static RULES: LpmTrie<KeyData, Rule> = LpmTrie::with_max_entries(1, 0);
+use crate::{connections::Train, tables::Answers};
 
 #[map]
 pub static PROMISES: LruHashMap<Flow, Promise> = LruHashMap::with_max_entries(MAX_PROMISES, 0);
@@ -43,6 +35,9 @@ pub struct Scratch {
     pub quoted: Headers,
     /// From client to VIP.
     pub flow: Flow,
+    /// These two are kept from one packet to the next.
+    pub answers: Answers,
+    pub train: Train,
 }
 
 pub enum Direction {
@@ -54,23 +49,6 @@ pub enum Direction {
 pub fn scratch(direction: Direction) -> Option<&'static mut Scratch> {
     // SAFETY: each program asks once, for its own entry, and runs to its end on one CPU.
     SCRATCH.get_ptr_mut(direction as u32).map(|scratch| unsafe { &mut *scratch })
-}
-
-#[inline(always)]
-pub fn is_from_balancer(outer: &Flow) -> bool {
-    BALANCERS.get(trie_key(&Key::address(outer.ipv6 != 0, outer.source))).is_some()
-}
-
-#[inline(always)]
-pub fn is_for_this_host(outer: &Flow) -> bool {
-    OWN_ADDRESSES.get_ptr(Key::address(outer.ipv6 != 0, outer.destination)).is_some()
-}
-
-/// `None` unless the flow's destination is a VIP.
-#[inline(always)]
-pub fn rule(flow: &Flow) -> Option<Rule> {
-    let key = Key::port(flow.ipv6 != 0, flow.destination, flow.protocol, flow.destination_port());
-    RULES.get(trie_key(&key)).copied()
 }
 
 #[inline(always)]
@@ -90,11 +68,4 @@ pub fn refuse(reason: Reason, packet: &Scratch) -> Reason {
         let _ = REFUSALS.insert(refusal, packet.flow, 0);
     }
     reason
-}
-
-/// aya's key is packed, and would be written a byte at a time.
-#[inline(always)]
-fn trie_key(key: &Key) -> &lpm_trie::Key<KeyData> {
-    // SAFETY: both are a 32-bit length followed by the same plain bytes.
-    unsafe { &*(&raw const *key).cast() }
 }

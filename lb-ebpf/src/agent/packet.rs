@@ -41,6 +41,15 @@ pub fn parse(ctx: &TcContext, start: u32, is_ipv6: bool, ip: &mut Headers) -> bo
     found && !ip.has(Headers::MALFORMED)
 }
 
+/// The word at `offset`. Only one that lies past the linear part costs a helper call.
+#[inline(always)]
+pub fn word(ctx: &TcContext, offset: u32) -> Option<u32> {
+    match Frame::tc(ctx).window::<4>(offset) {
+        Some(word) => Some(word.get(0)),
+        None => ctx.load(offset as usize).ok(),
+    }
+}
+
 /// The TCP header of a parsed packet, if it has one.
 #[inline(always)]
 pub fn segment(ctx: &TcContext, ip: &Headers) -> Option<Segment> {

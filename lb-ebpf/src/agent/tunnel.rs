@@ -14,11 +14,11 @@ use lb_common::{
     wire::{FOU_IPV4_PORT, FOU_IPV6_PORT, GUE_PORT, Try, protocol},
 };
 use lb_ebpf::{
-    frame::{ETHERNET, ether_type},
+    frame::{ETHERNET, Frame, ether_type},
     headers::{IPV4, IPV6},
 };
 
-use crate::packet::buffer;
+use crate::packet::{buffer, word};
 
 pub struct Tunnel {
     /// The offset of the inner packet.
@@ -38,11 +38,10 @@ impl Tunnel {
         if outer.has(Headers::FRAGMENT) || !outer.is_ipv6() && outer.transport != ETHERNET + IPV4 {
             return None;
         }
-        let word = |offset: u32| ctx.load::<u32>((outer.transport + offset) as usize).ok();
         let (length, inner_is_ipv6) = match outer.flow.protocol as u8 {
             protocol::IPV4 => (0, false),
             protocol::IPV6 => (0, true),
-            protocol::GRE => match word(0)? {
+            protocol::GRE => match word(ctx, outer.transport)? {
                 GRE_IPV4 => (4, false),
                 GRE_IPV6 => (4, true),
                 _ => return None,
@@ -50,7 +49,7 @@ impl Tunnel {
             protocol::UDP => match u16::from_be(outer.flow.destination_port()) {
                 FOU_IPV4_PORT => (8, false),
                 FOU_IPV6_PORT => (8, true),
-                GUE_PORT => match word(8)? {
+                GUE_PORT => match word(ctx, outer.transport + 8)? {
                     GUE_IPV4 => (12, false),
                     GUE_IPV6 => (12, true),
                     _ => return None,
@@ -76,7 +75,7 @@ pub fn is_sound(ctx: &TcContext, outer: &Headers, inner: &Headers) -> bool {
     if end > ctx.len() || inner.start + inner.length > end {
         return false;
     }
-    outer.is_ipv6() || ctx.load(ETHERNET as usize).is_ok_and(|header| sum(&header) == 0xffff)
+    outer.is_ipv6() || ipv4_header(ctx).is_some_and(|header| sum(&header) == 0xffff)
 }
 
 /// Leaves the inner packet behind the Ethernet header.
@@ -109,7 +108,7 @@ pub fn hand_back(ctx: &TcContext, outer: &Headers, attempt: Try) -> Result<(), R
         store(ctx, ETHERNET + 6, &[ctx.load(20).or(Err(Reason::Malformed))?, HOP_LIMIT])?;
         store(ctx, ETHERNET + 8, &[outer.flow.destination, outer.flow.source])?;
     } else {
-        let mut header: [u32; 5] = ctx.load(ETHERNET as usize).or(Err(Reason::Malformed))?;
+        let mut header = ipv4_header(ctx).ok_or(Reason::Malformed)?;
         header.swap(3, 4);
         header[2] = u32::from_ne_bytes([HOP_LIMIT, protocol::UDP, 0, 0]);
         header[2] |= u32::from(!sum(&header)) << 16;
@@ -154,6 +153,13 @@ fn carry_congestion_inward(
 #[inline(always)]
 fn store<T>(ctx: &TcContext, offset: u32, value: &T) -> Result<(), Reason> {
     ctx.store(offset as usize, value, BPF_F_RECOMPUTE_CSUM.into()).or(Err(Reason::NoMemory))
+}
+
+/// The outer one, which parsing has made linear.
+#[inline(always)]
+fn ipv4_header(ctx: &TcContext) -> Option<[u32; 5]> {
+    let header = Frame::tc(ctx).window::<20>(ETHERNET)?;
+    Some([header.get(0), header.get(4), header.get(8), header.get(12), header.get(16)])
 }
 
 #[inline(always)]

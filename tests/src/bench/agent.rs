@@ -29,22 +29,19 @@ pub struct Row {
     pub name: &'static str,
     /// What an arriving packet is counted as; `None` for one that leaves.
     reason: Option<Reason>,
+    /// How many connections the packets are spread over.
+    connections: usize,
     /// A connection's frame before the program, and after it.
     frames: fn(&Connection) -> [Vec<u8>; 2],
 }
 
-pub const ROWS: [Row; 5] = [
-    Row {
-        name: "Agent, unwrap",
-        reason: Some(Reason::Unwrapped),
-        frames: |connection| {
-            let bare = data(connection.client, VIP.port(V4, PORT), connection.acknowledgement);
-            [wrap(&bare, BALANCER, OWN, Try::first(0)), bare]
-        },
-    },
+pub const ROWS: [Row; 6] = [
+    UNWRAP,
+    Row { name: "Agent, unwrap of one upload", connections: 1, ..UNWRAP },
     Row {
         name: "Agent, return to the balancer",
         reason: Some(Reason::HandedBack),
+        connections: CONNECTIONS,
         frames: |connection| {
             let stranger = (Ipv4Addr::new(100, 0, 0, 1), connection.client.port()).into();
             let bare = data(stranger, VIP.port(V4, PORT), 1);
@@ -55,16 +52,19 @@ pub const ROWS: [Row; 5] = [
     Row {
         name: "Agent, the host's own packet",
         reason: Some(Reason::NotTunnel),
+        connections: CONNECTIONS,
         frames: |connection| unchanged(data(connection.client, (OWN, 22).into(), 1)),
     },
     Row {
         name: "Agent, egress",
         reason: None,
+        connections: CONNECTIONS,
         frames: |connection| unchanged(data(VIP.port(V4, PORT), connection.client, 1)),
     },
     Row {
         name: "Agent, egress of a SYN-ACK",
         reason: None,
+        connections: CONNECTIONS,
         frames: |connection| [1460, 1408].map(|mss| syn_ack(connection.client, mss)),
     },
 ];
@@ -92,8 +92,8 @@ impl Backend {
 
     /// The median turn's nanoseconds a packet, less those of the `empty` program.
     pub fn time(&self, row: &Row, empty: &SchedClassifier, rounds: u32) -> Result<f64> {
-        let (link, frames) = (self.host.index("eth0"), self.connections.iter().map(row.frames));
-        let frames: Vec<_> = frames.collect();
+        let link = self.host.index("eth0");
+        let frames: Vec<_> = self.connections[..row.connections].iter().map(row.frames).collect();
         let untouched: Vec<_> = frames.iter().map(|[frame, _]| unchanged(frame.clone())).collect();
         let verdict = if row.reason == Some(Reason::HandedBack) { REDIRECT } else { CARRY_ON };
         // The programs see the sockets of the namespace that they are run from.
@@ -119,6 +119,16 @@ impl Backend {
         Ok(reason.map_or(0, |reason| counters[reason.name()]))
     }
 }
+
+const UNWRAP: Row = Row {
+    name: "Agent, unwrap",
+    reason: Some(Reason::Unwrapped),
+    connections: CONNECTIONS,
+    frames: |connection| {
+        let bare = data(connection.client, VIP.port(V4, PORT), connection.acknowledgement);
+        [wrap(&bare, BALANCER, OWN, Try::first(0)), bare]
+    },
+};
 
 const OWN: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 1);
 const CONNECTIONS: usize = 1000;

@@ -118,6 +118,25 @@ fn a_connection_is_kept_from_its_syn_to_its_last_fin() {
 }
 
 #[test]
+fn a_kept_segment_vouches_for_no_other_flow_nor_for_long() {
+    let rig = Rig::new();
+    let (listener, program) = (listen(rig.backend(), 80), rig.program("ingress"));
+    let (puppet, other) = (rig.puppet(Family::V4, 4000), rig.puppet(Family::V4, 4001));
+    let ack = puppet.connect() ^ 1;
+    let _connection = listener.accept().unwrap();
+    let [own, others, far_off] = [(&puppet, ack), (&other, ack), (&puppet, ack ^ 1 << 30)]
+        .map(|(from, ack)| rig.wrapped(Wrap::Gue(FIRST_TRY), Family::V4, &from.segment(ACK, ack)));
+    let keeps = |packet| matches!(program.run(&frame(packet)), Fate::Passed(_));
+    rig.backend().run(|| {
+        for _ in 0..100 {
+            assert!(keeps(&own) && keeps(&own) && !keeps(&others) && !keeps(&far_off));
+        }
+        puppet.deliver(&puppet.segment(RST, 0));
+        wait_until("a reset connection's segment is handed back", || !keeps(&own));
+    });
+}
+
+#[test]
 fn a_syn_cookie_is_kept_also_when_its_syn_is_forgotten() {
     let mut rig = Rig::new();
     rig.backend().sysctl("net.ipv4.tcp_syncookies", 2);

@@ -109,6 +109,33 @@ fn a_tunnel_reaches_nothing_but_listens_and_checks() {
     rig.agent.wait_for_log("10.0.1.11 sent a packet for ");
 }
 
+/// The program keeps fewer answers than this asks for, so they displace one another.
+#[test]
+fn each_of_many_senders_and_ports_gets_its_own_verdict() {
+    let rig = Rig::new();
+    let (program, mut random) = (rig.program("ingress"), fastrand::Rng::with_seed(1));
+    let (balancer, own) = (rig.site.balancer().ip.v4, rig.backend().ip.v4);
+    rig.backend().run(|| {
+        for _ in 0..3000 {
+            let (family, port) = (Family::BOTH[random.usize(..2)], random.u16(4900..5200));
+            let [from, to] = [balancer, own].map(|usual| match random.u8(..4) {
+                0 => [10, 0, 1, random.u8(..)].into(),
+                _ => usual,
+            });
+            let inner = craft::udp(client(&rig, family), VIP.port(family, port), b"x");
+            let wrapped = frame(&Wrap::Gue(FIRST_TRY).around(&inner, from.into(), to.into()));
+            let expected = if to != own {
+                Fate::Passed(wrapped.clone())
+            } else if from == balancer && (5000..5100).contains(&port) && port != 5050 {
+                Fate::Passed(frame(&inner))
+            } else {
+                Fate::Dropped
+            };
+            assert_eq!(program.run(&wrapped), expected, "{from} to {to}, {family:?} port {port}");
+        }
+    });
+}
+
 #[test]
 fn the_hosts_own_traffic_and_tunnels_are_untouched() {
     let rig = Rig::new();
