@@ -6,5 +6,6 @@
 mod backends;
 mod bond;
 mod doctor;
+mod merging;
 mod rig;
 mod vlan;

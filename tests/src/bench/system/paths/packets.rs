@@ -22,7 +22,7 @@ use crate::{
     traffic::{BALANCER, PORT, Target},
 };
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
 const FLOWS: u32 = 1 << 16;
 const BATCH: usize = 256;
 const TESTER: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
