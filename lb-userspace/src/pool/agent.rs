@@ -56,6 +56,11 @@ impl Agent {
         self.state == other.state && own == others
     }
 
+    /// When the latest report was taken, if it counts some of this pool's connections.
+    pub(super) fn busy_at(&self) -> Option<Instant> {
+        self.count().filter(|report| report.connections > 0).map(|report| report.taken)
+    }
+
     /// The latest report, if it counts this pool's connections.
     pub(super) fn count(&self) -> Option<&AgentReport> {
         self.report.as_ref().filter(|_| self.coverage != Coverage::Shared)

@@ -120,6 +120,16 @@ impl Pool {
         self.backends.iter().any(|backend| backend.state == State::Draining)
     }
 
+    /// Some member that has a road has neither passed nor failed its checks yet.
+    pub fn awaits_verdicts(&self) -> bool {
+        self.members().any(|backend| backend.current_state() == State::Unknown)
+    }
+
+    /// An input has given [`Pool::advance`] work to do.
+    pub fn is_stale(&self) -> bool {
+        self.stale
+    }
+
     /// When [`Pool::advance`] has work to do even without an input.
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadline.into_iter().chain(self.feedback_due).min()
@@ -274,10 +284,12 @@ impl Pool {
     pub fn set_agent(&mut self, endpoint: Endpoint, agent: Agent) {
         let drain_timeout = self.settings.drain_timeout;
         self.change(endpoint, |backend| {
+            // One report may have caught a health check, and those go on while it is watched.
             if let Some(until) = &mut backend.watched_until
-                && let Some(report) = agent.count().filter(|report| report.connections > 0)
+                && let (Some(earlier), Some(later)) = (backend.agent.busy_at(), agent.busy_at())
+                && later >= earlier + LONGER_THAN_A_GLIMPSE
             {
-                *until = (*until).max(report.taken + drain_timeout);
+                *until = (*until).max(later + drain_timeout);
             }
             let before = std::mem::replace(&mut backend.agent, agent);
             backend.judge_idleness() || before.state != backend.agent.state
@@ -368,5 +380,7 @@ impl Pool {
     }
 }
 
+/// Reports that are closer than this may come from one count. A drain gets four a second.
+const LONGER_THAN_A_GLIMPSE: Duration = Duration::from_millis(200);
 /// Measurements are judged about once a second at most. The slack is for a timer's jitter.
 const SHORTEST_ROUND: Duration = Duration::from_millis(900);

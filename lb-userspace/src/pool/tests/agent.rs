@@ -96,6 +96,20 @@ fn an_agent_that_was_written_off_counts_from_its_first_report() {
 }
 
 #[test]
+fn a_watch_is_drawn_out_by_connections_that_last_and_not_by_glimpses_of_checks() {
+    for (reports_in_a_row, is_still_watched) in [(1, false), (2, true)] {
+        let mut rig = Rig::up(checked(), (0..2).map(member));
+        rig.report(0, Coverage::Exact);
+        rig.set_members([member(1)]);
+        rig.sweep(UNSEEN);
+        for second in 0..400 {
+            rig.report((second % 100 < reports_in_a_row).into(), Coverage::Exact);
+        }
+        assert_eq!(rig.pool.backend(endpoint(0)).is_some(), is_still_watched);
+    }
+}
+
+#[test]
 fn least_latency_follows_the_load_that_agents_report() {
     let settings = Settings { scheduler: Scheduler::LeastLatency, ..checked() };
     let mut rig = Rig::up(settings, (0..3).map(member));
