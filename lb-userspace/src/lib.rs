@@ -26,9 +26,11 @@ pub mod probe_road;
 pub mod proxy;
 pub mod routing;
 pub mod slow_path;
+mod small_set;
 #[cfg(feature = "socket-tier")]
 pub mod socket_tier;
 pub mod store;
+
 mod sys;
 mod task;
 mod tls;

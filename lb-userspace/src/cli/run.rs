@@ -54,6 +54,9 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
+    #[cfg(target_env = "gnu")]
+    let _trimming = crate::task::Task::spawn(crate::sys::heap::keep_trimmed());
+
     let source = arguments.source()?;
     source.parse()?;
     dataplane::check_host()?;

@@ -253,12 +253,14 @@ impl<T: Tier> Daemon<T> {
 
     /// Carries a new config through to forwarding, or goes back to the old one.
     pub(super) fn forward_config(&mut self, desired: Desired) -> Result<(), Refusal> {
-        let checkpoint = self.pools.checkpoint(desired.config());
+        let affected = desired.pools_that_differ(&self.desired);
+        let mut checkpoint = Checkpoint::default();
+        affected.iter().for_each(|pool| self.pools.record(pool, &mut checkpoint));
         let previous = std::mem::replace(&mut self.desired, desired);
         self.announced_open = None;
         self.tier.configure(self.desired.config());
         self.tier.catch_up(&mut self.pools, PATIENCE);
-        self.pools.follow_config(&mut self.desired, &self.tier, Instant::now());
+        self.pools.follow_config(&affected, &mut self.desired, &self.tier, Instant::now());
         self.tier.catch_up(&mut self.pools, ROAD_PATIENCE);
         if let Err(error) = self.settle() {
             self.desired = previous;

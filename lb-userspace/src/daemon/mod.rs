@@ -97,7 +97,7 @@ impl<T: Tier> Daemon<T> {
         desired.restore_answers(std::mem::take(&mut memory.answers));
         tier.configure(desired.config());
         let mut pools = Pools::new(tier.route(), desired.config());
-        pools.follow_config(&mut desired, &tier, now);
+        pools.follow_whole_config(&mut desired, &tier, now);
         if tier.takes_over() && !memory.pools.is_empty() {
             pools.recall(memory.pools, now);
         } else if tier.takes_over() || tier.hands_off() {
@@ -108,7 +108,7 @@ impl<T: Tier> Daemon<T> {
         pools.follow_reach(&mut desired, &tier, now);
         tier.survey(&mut pools);
         pools.advance(Instant::now());
-        tier.prepare(&mut pools, PATIENCE);
+        tier.prepare(&mut pools, PATIENCE)?;
         pools.advance(Instant::now());
         tier.apply(&pools)?;
         tier.start()?;
@@ -197,7 +197,7 @@ impl<T: Tier> Daemon<T> {
         }
         let services = self.desired.config().services.iter();
         let serving = services
-            .filter(|(_, service)| open && self.pools.obstacle(service).is_none())
+            .filter(|(_, service)| open && self.pools.can_serve(service))
             .map(|(name, _)| name.clone())
             .collect();
         self.note_ready(&serving);

@@ -75,7 +75,7 @@ impl<T: Tier> Daemon<T> {
 
     pub fn serves_any(&self) -> bool {
         let mut services = self.desired.config().services.values();
-        self.obstacle().is_none() && services.any(|service| self.pools.obstacle(service).is_none())
+        self.obstacle().is_none() && services.any(|service| self.pools.can_serve(service))
     }
 
     /// Of every pool's backends, or of one's.

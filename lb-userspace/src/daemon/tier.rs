@@ -48,7 +48,9 @@ pub trait Tier: Reach + 'static {
     }
 
     /// Blocks until it knows enough to take traffic, or `patience` runs out.
-    fn prepare(&mut self, _pools: &mut Pools, _patience: Duration) {}
+    fn prepare(&mut self, _pools: &mut Pools, _patience: Duration) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes traffic follow [`Pools::changed`] and the config.
     fn apply(&mut self, pools: &Pools) -> Result<()>;

@@ -8,7 +8,7 @@ use lb_common::{
     shared::Shared,
 };
 
-use super::{generation::Maps, numbering::Numbering};
+use super::{directory::ByBackend, generation::Maps, numbering::Numbering};
 use crate::config::Endpoint;
 
 #[derive(Clone, Debug, Default)]
@@ -16,7 +16,7 @@ pub struct Counters {
     /// Every packet received is under exactly one of these.
     pub reasons: Vec<(Reason, u64)>,
     services: HashMap<Arc<str>, Traffic>,
-    backends: HashMap<Arc<str>, HashMap<Endpoint, BackendCounters>>,
+    backends: ByBackend<BackendCounters>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,25 +44,25 @@ impl Counters {
     }
 
     pub fn backend(&self, pool: &str, endpoint: Endpoint) -> BackendCounters {
-        self.backends.get(pool).and_then(|pool| pool.get(&endpoint)).copied().unwrap_or_default()
+        self.backends_of(pool)(endpoint)
+    }
+
+    /// For looking up many backends of one pool.
+    pub fn backends_of<'a>(&'a self, pool: &str) -> impl Fn(Endpoint) -> BackendCounters + use<'a> {
+        self.backends.of_pool(pool)
     }
 
     pub(super) fn read(maps: Option<&Maps>, numbering: &Numbering) -> Self {
         let Some(maps) = maps else { return Self::default() };
-        let mut backends: HashMap<_, HashMap<_, _>> = HashMap::new();
-        for ((pool, endpoint), number) in numbering.backends.iter() {
-            backends
-                .entry(pool.clone())
-                .or_default()
-                .insert(*endpoint, total(maps, Counted::Backend, number));
-        }
+        let numbers = 0..numbering.backends.end();
+        let by_number = numbers.map(|number| total(maps, Counted::Backend, number)).collect();
         let service = |(name, number): (&Arc<str>, u16)| {
             (name.clone(), total(maps, Counted::Service, number).traffic)
         };
         Self {
             reasons: Reason::ALL.iter().map(|&reason| (reason, packets(maps, reason))).collect(),
             services: numbering.services.iter().map(service).collect(),
-            backends,
+            backends: ByBackend { directory: numbering.directory.clone(), by_number },
         }
     }
 }
@@ -111,13 +111,12 @@ pub(super) fn carry_over(former: &Maps, maps: &Maps, in_use: &InUse) {
 }
 
 fn total(maps: &Maps, counted: Counted, number: u16) -> BackendCounters {
-    let sum =
-        |field: usize| copies(maps, counted, number).map(|copy| fields(copy)[field].get()).sum();
-    BackendCounters {
-        traffic: Traffic { packets: sum(0), bytes: sum(1) },
-        opened: sum(2),
-        confirmed: sum(3),
+    let mut sums = [0; 4];
+    for copy in copies(maps, counted, number) {
+        sums.iter_mut().zip(fields(copy)).for_each(|(sum, field)| *sum += field.get());
     }
+    let [packets, bytes, opened, confirmed] = sums;
+    BackendCounters { traffic: Traffic { packets, bytes }, opened, confirmed }
 }
 
 /// One for each CPU.

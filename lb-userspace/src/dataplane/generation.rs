@@ -4,6 +4,7 @@ use std::{
     fs,
     os::fd::AsFd,
     sync::{Arc, Weak},
+    thread,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -161,9 +162,7 @@ impl Generation {
             cpu.far_counters[Counted::Service as usize].set(number * far_counters + far_backends);
         }
 
-        for name in [WIRE_PROGRAM, REPLAY_PROGRAM] {
-            xdp(&mut ebpf, name).load().map_err(shorten_verifier_log)?;
-        }
+        load_side_by_side(&mut ebpf, [WIRE_PROGRAM, REPLAY_PROGRAM])?;
         if settings.log_packets {
             packet_log::start(&mut ebpf, Arc::downgrade(&maps))?;
         }
@@ -274,6 +273,17 @@ fn uses_nat(plan: &Plan) -> bool {
 fn xdp<'a>(ebpf: &'a mut Ebpf, name: &str) -> &'a mut Xdp {
     let program = ebpf.program_mut(name).expect("the object declares it");
     program.try_into().expect("it is an XDP program")
+}
+
+/// The verifier takes most of a start.
+fn load_side_by_side(ebpf: &mut Ebpf, names: [&str; 2]) -> Result<()> {
+    let programs = ebpf.programs_mut().filter(|(name, _)| names.contains(name));
+    let programs = programs.map(|(_, it)| <&mut Xdp>::try_from(it).expect("it is an XDP program"));
+    thread::scope(|scope| {
+        let loads: Vec<_> = programs.map(|program| scope.spawn(|| program.load())).collect();
+        let mut outcomes = loads.into_iter().map(|it| it.join().expect("loading does not panic"));
+        outcomes.try_for_each(|outcome| outcome.map_err(shorten_verifier_log))
+    })
 }
 
 fn jiffies_per_second() -> Result<u32> {

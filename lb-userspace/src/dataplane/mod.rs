@@ -6,6 +6,7 @@
 
 mod capture;
 mod counters;
+mod directory;
 mod generation;
 mod grace;
 mod kernel;
@@ -91,7 +92,7 @@ impl Dataplane {
             return self.load_generation(plan);
         };
         match live.writer.write(plan, &mut self.numbering.write().expect("no writer panics")) {
-            Ok(()) => live.plan = plan.clone(),
+            Ok(()) => live.plan.copy_from(plan),
             Err(error) if error.is::<OutOfRoom>() => live.generation.mark_full(),
             Err(error) => return Err(error),
         }

@@ -14,7 +14,7 @@ use bytemuck::Zeroable;
 use lb_common::{flows::Identity, hash};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::generation::Maps;
+use super::{directory::Directory, generation::Maps};
 use crate::config::Endpoint;
 
 /// A backend is an endpoint within one pool.
@@ -25,6 +25,8 @@ const RETIRED: u32 = 1;
 #[derive(Default)]
 pub struct Numbering {
     pub backends: Numbers<Member>,
+    /// The same numbers, by pool.
+    pub directory: Directory,
     pub pools: Numbers<Arc<str>>,
     pub services: Numbers<Arc<str>>,
     /// What an earlier daemon numbered, until the first plan has claimed its part.
@@ -61,10 +63,14 @@ impl Numbering {
         };
         maps.register().backends[usize::from(number)].set(identity);
         self.backends.assign(member.clone(), number);
+        self.directory.insert(member, number);
         Some((number, true))
     }
 
     pub fn retire(&mut self, number: u16, maps: &Maps) {
+        if let Some(member) = self.backends.key(number) {
+            self.directory.remove(member);
+        }
         self.backends.unassign(number);
         self.retired.insert(number);
         let retired = Identity { family: RETIRED, ..Identity::zeroed() };

@@ -10,8 +10,9 @@ use lb_common::{
 };
 
 use super::{
+    directory::{ByBackend, Directory},
     generation::Maps,
-    numbering::{Member, Numbering},
+    numbering::Numbering,
     replay::Replay,
     write::{Settling, Writer},
 };
@@ -24,8 +25,9 @@ const FRESH_SECONDS: u32 = 2;
 pub struct Sweep {
     maps: Option<Arc<Maps>>,
     replay: Replay,
-    /// Each with its number, and the correction to its count of connections.
-    members: Vec<(Member, u16, i64)>,
+    directory: Directory,
+    /// What to add to the counts of connections, by backend number.
+    corrections: HashMap<u16, i64>,
     retired: Vec<u16>,
     /// By pool number.
     tables: Vec<Option<Settling>>,
@@ -34,7 +36,8 @@ pub struct Sweep {
 /// Live flows by backend.
 #[derive(Clone, Debug, Default)]
 pub struct Census {
-    pools: HashMap<Arc<str>, HashMap<Endpoint, Tally>>,
+    tallies: ByBackend<Tally>,
+    total: u64,
     cleared: Vec<u16>,
     is_complete: bool,
 }
@@ -61,21 +64,16 @@ impl Sweep {
         Self {
             maps: writer.map(|writer| writer.maps().clone()),
             replay,
-            members: numbering
-                .backends
-                .iter()
-                .map(|(member, number)| (member.clone(), number, 0))
-                .collect(),
+            directory: numbering.directory.clone(),
+            corrections: HashMap::new(),
             retired: numbering.retired(),
             tables,
         }
     }
 
-    /// Says what to add to each backend's count for least-connections.
-    pub fn correct_connections(&mut self, by: impl Fn(&str, Endpoint) -> i64) {
-        for ((pool, endpoint), _, correction) in &mut self.members {
-            *correction = by(pool, *endpoint);
-        }
+    /// Says what to add to a backend's count for least-connections.
+    pub fn correct_connections(&mut self, pool: &str, endpoint: Endpoint, by: i64) {
+        self.corrections.extend(self.directory.number(pool, endpoint).map(|number| (number, by)));
     }
 
     /// Blocks for an RCU grace period and one read of the whole table.
@@ -95,12 +93,13 @@ impl Sweep {
         worn.for_each(|word| word.set(0));
 
         let control = maps.control();
-        let mut pools: HashMap<_, HashMap<_, _>> = HashMap::new();
+        let mut total = 0;
         let mut least_loaded = HashMap::new();
-        for ((pool, endpoint), number, correction) in self.members {
+        for number in self.directory.numbers() {
             let (index, tally) = (usize::from(number), tallies[usize::from(number)]);
             let backend = control.backends[index].get();
             if backend.has(Backend::COUNTED) {
+                let correction = self.corrections.get(&number).copied().unwrap_or(0);
                 let connections =
                     tally.connections().saturating_add_signed(correction) + tally.flows.udp;
                 control.connections[index].set(connections);
@@ -110,12 +109,13 @@ impl Sweep {
                     *least = candidate.min(*least);
                 }
             }
-            pools.entry(pool).or_default().insert(endpoint, tally);
+            total += tally.total();
         }
         for (pool, (_, number)) in least_loaded {
             control.pools[usize::from(pool)].favourite.set(number);
         }
-        Census { pools, cleared: self.retired, is_complete: true }
+        let tallies = ByBackend { directory: self.directory, by_number: tallies };
+        Census { tallies, total, cleared: self.retired, is_complete: true }
     }
 
     fn visit_entries(&mut self, maps: &Maps, now: u32) -> Vec<Tally> {
@@ -148,6 +148,10 @@ impl Sweep {
 }
 
 impl Tally {
+    fn total(&self) -> u64 {
+        self.flows.tcp + self.flows.udp
+    }
+
     fn connections(&self) -> u64 {
         self.flows.tcp - self.doubtful
     }
@@ -182,18 +186,24 @@ impl Census {
         self.tally(pool, endpoint).flows
     }
 
+    /// For looking up many backends of one pool.
+    pub fn flows_in<'a>(&'a self, pool: &str) -> impl Fn(Endpoint) -> Flows + use<'a> {
+        let tally = self.tallies.of_pool(pool);
+        move |endpoint| tally(endpoint).flows
+    }
+
     /// The TCP flows that least-connections counts.
     pub fn connections(&self, pool: &str, endpoint: Endpoint) -> u64 {
         self.tally(pool, endpoint).connections()
     }
 
     pub fn total(&self) -> u64 {
-        self.pools.keys().filter_map(|pool| self.pool_total(pool)).sum()
+        self.total
     }
 
     /// `None` if the pool is newer than the sweep.
     pub(super) fn pool_total(&self, pool: &str) -> Option<u64> {
-        Some(self.pools.get(pool)?.values().map(|it| it.flows.tcp + it.flows.udp).sum())
+        Some(self.tallies.all_of(pool)?.map(|tally| tally.total()).sum())
     }
 
     /// Retired backend numbers that no entry names any more.
@@ -202,7 +212,7 @@ impl Census {
     }
 
     fn tally(&self, pool: &str, endpoint: Endpoint) -> Tally {
-        self.pools.get(pool).and_then(|pool| pool.get(&endpoint)).copied().unwrap_or_default()
+        self.tallies.of_pool(pool)(endpoint)
     }
 }
 

@@ -1,14 +1,14 @@
 //! Keeps the wanted probes running, each distinct one once.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
 use tokio::{
-    sync::mpsc,
-    time::{Instant, MissedTickBehavior, interval_at, sleep},
+    sync::{Notify, mpsc},
+    time::{Instant, MissedTickBehavior, interval_at, sleep, sleep_until},
 };
 
 use super::{
@@ -16,9 +16,15 @@ use super::{
     check::{History, OwnFault, Prober},
     gate::Gate,
 };
-use crate::{config::Endpoint, pool::ProbeResult};
+use crate::{config::Endpoint, pool::ProbeResult, small_set::SmallSet};
 
 const QUEUED_RESULTS: usize = 1024;
+/// Passes may wait this long after the last results were read, so that thousands a second wake the
+/// owner seldom, and a new pool's first results come together. Nothing else waits.
+const BATCH_PAUSE: Duration = Duration::from_millis(20);
+/// Probes are due at multiples of this, so that they share the cost of waking. A coarser grid
+/// would make them queue, and that would show in their latency.
+const GRID: Duration = Duration::from_millis(5);
 /// The longest wait before a probe that could not be sent is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -30,6 +36,7 @@ pub struct Monitor {
     pools: HashMap<Arc<str>, Probes>,
     running: HashMap<Arc<Identity>, Running>,
     reports: VecDeque<Report>,
+    next_batch: Instant,
     warned: Option<Instant>,
 }
 
@@ -47,6 +54,9 @@ struct Shared {
     prober: Prober,
     gate: Gate,
     results: mpsc::Sender<Finished>,
+    /// Something other than a pass is among the results.
+    trouble: Notify,
+    epoch: Instant,
 }
 
 type Finished = (Arc<Identity>, Result<ProbeResult, OwnFault>);
@@ -59,7 +69,7 @@ struct Running {
     task: Task,
     /// The watcher in whose pool's name the probe is sent.
     sender: Watcher,
-    watchers: BTreeSet<Watcher>,
+    watchers: SmallSet<Watcher>,
     last: Option<ProbeResult>,
     fault: Option<OwnFault>,
 }
@@ -74,14 +84,16 @@ struct Watcher {
 impl Monitor {
     pub fn new(route: Arc<dyn Route>) -> Self {
         let (sender, results) = mpsc::channel(QUEUED_RESULTS);
+        let (prober, gate) = (Prober::new(route), Gate::for_this_process());
         let shared =
-            Shared { prober: Prober::new(route), gate: Gate::for_this_process(), results: sender };
+            Shared { prober, gate, results: sender, trouble: Notify::new(), epoch: Instant::now() };
         Self {
             shared: Arc::new(shared),
             results,
             pools: HashMap::new(),
             running: HashMap::new(),
             reports: VecDeque::new(),
+            next_batch: Instant::now(),
             warned: None,
         }
     }
@@ -123,21 +135,35 @@ impl Monitor {
             if let Some(report) = self.next_report() {
                 return report;
             }
-            let finished = self.results.recv().await.expect("the monitor holds a sender");
-            self.take(finished);
+            tokio::select! {
+                () = sleep_until(self.next_batch) => {}
+                () = self.shared.trouble.notified() => self.next_batch = Instant::now(),
+            }
+            let mut batch = Vec::new();
+            self.results.recv_many(&mut batch, QUEUED_RESULTS).await;
+            self.next_batch = Instant::now() + BATCH_PAUSE;
+            batch.into_iter().for_each(|finished| self.take(finished));
         }
     }
 
     pub fn try_recv(&mut self) -> Option<Report> {
+        self.next_pool()?;
+        self.next_report()
+    }
+
+    /// The pool of the result that [`Monitor::try_recv`] would give.
+    pub fn next_pool(&mut self) -> Option<&str> {
         while self.reports.is_empty() {
             let finished = self.results.try_recv().ok()?;
             self.take(finished);
         }
-        self.next_report()
+        self.reports.front().map(|report| &*report.pool)
     }
 
     /// Why this host cannot send one of a member's probes. Such a probe reports nothing.
     pub fn problem(&self, pool: &str, backend: Endpoint) -> Option<&str> {
+        // Every fault comes with a warning, or after one.
+        self.warned?;
         self.pools.get(pool)?.get(&backend)?.iter().find_map(|probe| {
             Some(self.running.get(&Identity::of(probe))?.fault.as_ref()?.0.as_str())
         })
@@ -160,7 +186,7 @@ impl Monitor {
         let running = self.running.entry(identity.clone()).or_insert_with(|| Running {
             task: Task::spawn(repeat(self.shared.clone(), identity, probe.clone())),
             sender: watcher.clone(),
-            watchers: BTreeSet::new(),
+            watchers: SmallSet::default(),
             last: None,
             fault: None,
         });
@@ -174,9 +200,7 @@ impl Monitor {
         let Some((identity, mut running)) = self.running.remove_entry(identity) else { return };
         let Some(heir) = running.watchers.last() else { return };
         let Watcher { pool, backend, .. } = &running.sender;
-        let first = Watcher { pool: pool.clone(), backend: *backend, probe: 0 };
-        let senders = first.clone()..=Watcher { probe: usize::MAX, ..first };
-        if running.watchers.range(senders).next().is_none() {
+        if !running.watchers.iter().any(|it| it.backend == *backend && it.pool == *pool) {
             running.sender = heir.clone();
             if let Target::Tunnel(_) = identity.0.target {
                 let probe = self.pools[&heir.pool][&heir.backend][heir.probe].clone();
@@ -254,16 +278,20 @@ async fn repeat(shared: Arc<Shared>, identity: Arc<Identity>, probe: Probe) {
         let sockets = Prober::sockets(&probe.kind);
         let result =
             shared.gate.admit(sockets, slow, || shared.prober.send(&probe, &mut history)).await;
-        let sent = result.is_ok();
+        let (sent, passed) = (result.is_ok(), matches!(result, Ok(ProbeResult::Pass { .. })));
         if shared.results.send((identity.clone(), result)).await.is_err() {
             return;
+        }
+        if !passed {
+            shared.trouble.notify_one();
         }
         if !sent {
             sleep(RETRY.min(probe.interval)).await;
             continue;
         }
         let ticks = ticks.get_or_insert_with(|| {
-            let first = Instant::now() + probe.interval.mul_f64(fastrand::f64());
+            let wanted = shared.epoch.elapsed() + probe.interval.mul_f64(fastrand::f64());
+            let first = shared.epoch + GRID.mul_f64(wanted.div_duration_f64(GRID).ceil());
             let mut ticks = interval_at(first, probe.interval);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
             ticks

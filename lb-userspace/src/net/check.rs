@@ -33,15 +33,17 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
 
 pub(super) fn check_ports(config: &Config, mirror: &Mirror) -> anyhow::Result<()> {
     let view = View::new(mirror, &config.node.interfaces, &config.services);
-    let sockets = host_sockets::read().context("cannot list the host's sockets")?;
+    let is_the_hosts =
+        |listen: &&Listen| mirror.places_of(listen.address).any(|place| place.holder.is_none());
+    // The list is long: a balancer has a connection to each backend's agent.
+    let mut listens = config.services.values().flat_map(|service| &service.listen);
+    let sockets = listens.find(is_the_hosts).map(|_| host_sockets::read()).transpose();
+    let sockets = sockets.context("cannot list the host's sockets")?.unwrap_or_default();
     let ephemeral = Ephemeral::read().context("cannot read the host's ephemeral ports")?;
     for (name, service) in &config.services {
-        let host_is_backend = host_is_backend(config, service, mirror);
-        for listen in &service.listen {
-            if !mirror.places_of(listen.address).any(|place| place.holder.is_none()) {
-                continue;
-            }
+        for listen in service.listen.iter().filter(is_the_hosts) {
             let is_main_address = is_main_address(listen.address, mirror, &view);
+            let host_is_backend = host_is_backend(config, service, mirror);
             let ports = service.served_ports(listen);
             let claim = Claim { listen, ports, is_main_address, host_is_backend };
             claim

@@ -1,7 +1,7 @@
 //! The thread that turns the kernel's events and the daemon's wishes into updates.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io, mem,
     net::IpAddr,
     sync::Arc,
@@ -34,7 +34,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) enum Command {
     Configure(Box<Settings>),
-    SetBackends(BTreeSet<IpAddr>),
+    ChangeBackends { added: Vec<IpAddr>, removed: Vec<IpAddr> },
     Announce(BTreeMap<IpAddr, Announce>),
     Settle(oneshot::Sender<()>),
 }
@@ -147,7 +147,10 @@ impl Follower {
                 self.settings = *settings;
                 self.stale.host = true;
             }
-            Command::SetBackends(backends) => self.roads.set_backends(&backends),
+            Command::ChangeBackends { added, removed } => {
+                removed.into_iter().for_each(|backend| self.roads.remove(backend));
+                added.into_iter().for_each(|backend| self.roads.add(backend));
+            }
             Command::Announce(vips) => self.stale.announcements |= self.announcer.want(vips),
             Command::Settle(waiter) => self.waiters.push(waiter),
         }

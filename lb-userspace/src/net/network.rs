@@ -1,12 +1,6 @@
 //! The daemon's side of the thread that follows the network.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-    path::Path,
-    sync::Arc,
-    thread,
-};
+use std::{collections::BTreeMap, net::IpAddr, path::Path, sync::Arc, thread};
 
 use anyhow::Context;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -79,8 +73,8 @@ impl Network {
         self.send(Command::Configure(Box::new(config.into())));
     }
 
-    pub fn set_backends(&self, backends: BTreeSet<IpAddr>) {
-        self.send(Command::SetBackends(backends));
+    pub fn change_backends(&self, added: Vec<IpAddr>, removed: Vec<IpAddr>) {
+        self.send(Command::ChangeBackends { added, removed });
     }
 
     /// Announces these VIPs and withdraws all others. Until the first call, what an earlier

@@ -62,17 +62,17 @@ struct Backend {
 }
 
 impl Roads {
-    pub fn set_backends(&mut self, wanted: &BTreeSet<IpAddr>) {
-        for (ip, backend) in self.backends.extract_if(.., |ip, _| !wanted.contains(ip)) {
-            backend.neighbours.iter().for_each(|key| self.neighbours.unfollow(*key, ip));
-            self.learnt_mtus.remove(&ip);
-        }
-        for ip in wanted {
-            self.backends.entry(*ip).or_insert_with(|| {
-                self.doubted.insert(*ip);
-                Backend { route: Route::Unreachable, neighbours: Vec::new(), reported: None }
-            });
-        }
+    pub fn add(&mut self, ip: IpAddr) {
+        self.backends.entry(ip).or_insert_with(|| {
+            self.doubted.insert(ip);
+            Backend { route: Route::Unreachable, neighbours: Vec::new(), reported: None }
+        });
+    }
+
+    pub fn remove(&mut self, ip: IpAddr) {
+        let Some(backend) = self.backends.remove(&ip) else { return };
+        backend.neighbours.iter().for_each(|key| self.neighbours.unfollow(*key, ip));
+        self.learnt_mtus.remove(&ip);
     }
 
     pub fn doubt(&mut self, prefix: IpNet) {
@@ -232,7 +232,7 @@ mod tests {
             on_link: false,
         };
         let mut roads = Roads::default();
-        roads.set_backends(&[backend].into());
+        roads.add(backend);
         roads.backends.get_mut(&backend).unwrap().reported = Some(Ok(Road::Via(hop)));
         let now = Instant::now();
 

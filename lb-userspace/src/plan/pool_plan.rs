@@ -31,6 +31,16 @@ impl Plan {
             self.pools.insert(name.to_owned(), Arc::new(planned));
         }
     }
+
+    /// Becomes equal to `other`. While both have the same pools, it allocates nothing.
+    pub fn copy_from(&mut self, other: &Self) {
+        if !self.pools.keys().eq(other.pools.keys()) {
+            return self.clone_from(other);
+        }
+        let pairs = self.pools.values_mut().zip(other.pools.values());
+        pairs.filter(|(own, new)| !Arc::ptr_eq(own, new)).for_each(|(own, new)| *own = new.clone());
+        (self.host, self.services) = (other.host.clone(), other.services.clone());
+    }
 }
 
 /// A search ends at a backend that does not answer, so one in doubt is tried last, and only for

@@ -1,13 +1,14 @@
 //! Opens a way for each probe, and carries its packets.
 
 use std::{
+    collections::HashMap,
     io,
     net::{IpAddr, SocketAddr},
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicU32, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail};
@@ -31,6 +32,11 @@ use crate::{
 const MAX_SEGMENT: u32 = 1024;
 /// More than the TUN's MTU.
 const MAX_PACKET: usize = 2048;
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(1);
+const MOST_WAITS: u32 = 100;
+
+/// By device: how often it was waited for since it last took a frame.
+type Patience = HashMap<u32, u32>;
 
 /// The [`Route`] of a balancer. Clones share one TUN device, which goes with the last of them.
 #[derive(Clone)]
@@ -133,6 +139,7 @@ impl Route for ProbeRoad {
 impl Shared {
     async fn carry(self: Arc<Self>) {
         let mut frame = [0; Ethernet2Header::LEN + MAX_PACKET];
+        let mut patience = Patience::new();
         let mut upkeep = tokio::time::interval(LINGER / 2);
         loop {
             let packet = &mut frame[Ethernet2Header::LEN..];
@@ -141,7 +148,8 @@ impl Shared {
                 biased;
                 read = self.device.read(packet) => match read {
                     Ok(length) => {
-                        if let Err(error) = self.send(&mut frame[..Ethernet2Header::LEN + length]) {
+                        let frame = &mut frame[..Ethernet2Header::LEN + length];
+                        if let Err(error) = self.send(frame, &mut patience).await {
                             tracing::debug!("a probe's packet was not sent: {error:#}");
                         }
                     }
@@ -155,7 +163,7 @@ impl Shared {
     }
 
     /// `frame` is a packet from the TUN behind room for an Ethernet header.
-    fn send(&self, frame: &mut [u8]) -> anyhow::Result<()> {
+    async fn send(&self, frame: &mut [u8], patience: &mut Patience) -> anyhow::Result<()> {
         let (ethernet, packet) = frame.split_at_mut(Ethernet2Header::LEN);
         // The kernel also sends its router solicitations and such.
         let Some(inside) = ends_of(packet, Way::Out) else { return Ok(()) };
@@ -181,7 +189,32 @@ impl Shared {
             outcome = wrap(padded)?;
         }
         let Some(device) = outcome.device else { bail!("{}", outcome.reason.meaning()) };
-        Ok(self.wire.send(device, &outcome.frame)?)
+        self.transmit(device, &outcome.frame, patience).await
+    }
+
+    /// A full queue here is no fault of the backend's, so the frame waits for room, and the TUN holds
+    /// those behind it. Only a frame that gets out renews the `patience`, so that a dead interface
+    /// cannot hold up the others for long.
+    async fn transmit(
+        &self,
+        device: u32,
+        frame: &[u8],
+        patience: &mut Patience,
+    ) -> anyhow::Result<()> {
+        let waits = patience.entry(device).or_default();
+        loop {
+            match self.wire.send(device, frame) {
+                Ok(()) => {
+                    *waits = 0;
+                    return Ok(());
+                }
+                Err(error) if is_full(&error) && *waits < MOST_WAITS => {
+                    *waits += 1;
+                    tokio::time::sleep(WAIT_FOR_ROOM).await;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     fn deliver(&self, frame: &[u8]) -> Option<()> {
@@ -205,6 +238,10 @@ impl Drop for Guard {
     fn drop(&mut self) {
         self.shared.table().finish(self.wire_port, Instant::now());
     }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EAGAIN))
 }
 
 fn number_of(stand_in: IpAddr) -> u16 {

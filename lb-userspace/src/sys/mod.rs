@@ -6,6 +6,8 @@ pub mod bpf_link;
 #[cfg(feature = "socket-tier")]
 pub mod descriptors;
 pub mod ethtool;
+#[cfg(target_env = "gnu")]
+pub mod heap;
 mod interface_request;
 pub mod map_batch;
 pub mod packet_socket;

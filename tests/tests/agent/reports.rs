@@ -53,7 +53,7 @@ async fn wait_for_holding(
     let asked = Instant::now();
     loop {
         let report = fresh_report(news).await;
-        if report.pools.get(pool) == Some(&expected) {
+        if report.holding(pool) == Some(&expected) {
             return;
         }
         assert!(asked.elapsed() < DEADLINE, "expected {expected:?} in {report:?}");
@@ -80,7 +80,7 @@ fn a_report_follows_each_pools_connections() {
     let _not_by_a_balancer = rig.backend().connect(VIP.port(Family::V4, 80)).unwrap();
 
     rig.site.balancer().block_on(async || {
-        let (mut agents, mut news) = Agents::new();
+        let (mut agents, mut news) = Agents::start().unwrap();
         let backend = rig.backend().ip.of(Family::V6);
         agents.subscribe(backend, subscription(&[("web", &Family::BOTH, 80)]));
         let all = [&idle, &half_open, &closing].map(flow);
@@ -93,7 +93,7 @@ fn a_report_follows_each_pools_connections() {
 
         agents.subscribe(
             backend,
-            subscription(&[("old", &[Family::V4], 80), ("api", &Family::BOTH, 81)]),
+            subscription(&[("api", &Family::BOTH, 81), ("old", &[Family::V4], 80)]),
         );
         wait_for_holding(&mut news, "old", 1, &all[..1]).await;
         wait_for_holding(&mut news, "api", 0, &[]).await;
@@ -108,7 +108,7 @@ fn a_report_includes_a_containers_connections() {
         [(Family::V4, 4000), (Family::V6, 4001)].map(|(family, port)| rig.puppet(family, port));
     let _held = puppets.each_ref().map(|puppet| (puppet.connect(), listener.accept().unwrap()));
     rig.site.balancer().block_on(async || {
-        let (mut agents, mut news) = Agents::new();
+        let (mut agents, mut news) = Agents::start().unwrap();
         agents.subscribe(
             rig.backend().ip.of(Family::V4),
             subscription(&[("web", &Family::BOTH, 80)]),
@@ -130,7 +130,7 @@ fn a_balancer_tells_no_agent_from_a_silent_one_and_recovers() {
     let mut agent = rig::start(&site.backends[0], &config);
     let mut other = rig::start(&site.backends[2], &config.replace("10.0.1.11", "10.0.1.12"));
     site.balancer().block_on(async || {
-        let (mut agents, mut news) = Agents::new();
+        let (mut agents, mut news) = Agents::start().unwrap();
         let wanted =
             Subscription { is_draining: false, ..subscription(&[("web", &Family::BOTH, 80)]) };
         agents.follow([serving, bare, distrustful, absent].map(|ip| (ip, wanted.clone())).into());
@@ -138,7 +138,7 @@ fn a_balancer_tells_no_agent_from_a_silent_one_and_recovers() {
         while heard.len() < 4 {
             heard.extend([next(&mut news).await]);
         }
-        assert!(matches!(&heard[&serving], Heard::Report(it) if it.pools["web"].slots.is_empty()));
+        assert!(matches!(&heard[&serving], Heard::Report(it) if it.pools[0].1.slots.is_empty()));
         assert_eq!(heard[&bare], Heard::NoAgent);
         assert!(
             matches!(&heard[&distrustful], Heard::Silent(why) if why.contains("fleet.balancers"))
@@ -164,7 +164,7 @@ fn a_connection_that_never_answers_is_closed() {
     let address = site.backends[0].ip.port(Family::V4, 6080);
     let mute = site.backends[0].listen(address);
     site.balancer().block_on(async || {
-        let (mut agents, mut news) = Agents::new();
+        let (mut agents, mut news) = Agents::start().unwrap();
         agents.subscribe(address.ip(), Subscription::default());
         assert!(matches!(next(&mut news).await, (_, Heard::Silent(_))));
         let (mut first, _) = mute.accept().unwrap();
@@ -183,7 +183,7 @@ fn a_balancer_follows_hundreds_of_backends_and_lets_them_go() {
     let rig = Rig { agent: rig::start(backend, &rig::config(&site)), site };
     let streams = || rig.backend().sh("ss -Htn state established sport = 6080").lines().count();
     rig.site.balancer().block_on(async || {
-        let (mut agents, mut news) = Agents::new();
+        let (mut agents, mut news) = Agents::start().unwrap();
         let wanted =
             Subscription { is_draining: false, ..subscription(&[("web", &Family::BOTH, 80)]) };
         let ips = (0..400_u16).map(|n| IpAddr::from([10, 9, (n / 200) as u8, (n % 200) as u8]));

@@ -38,7 +38,7 @@ impl Follower {
     pub fn start(host: &Host, config: &Config, backends: &[IpAddr]) -> Self {
         fs::create_dir_all(host.state_dir()).unwrap();
         let network = host.run(|| Network::start(config, &host.state_dir()).unwrap());
-        network.set_backends(backends.iter().copied().collect());
+        network.change_backends(backends.to_vec(), Vec::new());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let mut follower = Self { network, host: Arc::default(), roads: BTreeMap::new(), runtime };
         follower.settle();

@@ -59,12 +59,18 @@ impl Counter {
         Self { translated, load: Load::default(), latest: None }
     }
 
+    /// The last census, if it still serves.
+    pub fn fresh(&self) -> Option<Arc<Census>> {
+        let (census, stale) = self.latest.as_ref()?;
+        (Instant::now() < *stale).then(|| census.clone())
+    }
+
     /// Blocks while it counts.
     pub fn census(&mut self, scope: &Scope) -> io::Result<Arc<Census>> {
-        let taken = Instant::now();
-        if let Some((census, _)) = self.latest.as_ref().filter(|(_, stale)| taken < *stale) {
-            return Ok(census.clone());
+        if let Some(census) = self.fresh() {
+            return Ok(census);
         }
+        let taken = Instant::now();
         let spent_before = processor_time()?;
         let mut ports = BTreeMap::<_, Port>::new();
         let mut add = |flow: &Flow, local: SocketAddr, is_open: bool| {

@@ -3,6 +3,7 @@
 //! The balancer connects, because an agent may know its balancers only by prefix.
 //! [`Agents`] is the balancer's side.
 
+mod call;
 mod census;
 mod client;
 mod load;
@@ -26,6 +27,8 @@ mod proto {
     tonic::include_proto!("lodestone.agent.v1");
 }
 
+const SUBSCRIBE: &str = "/lodestone.agent.v1.Agent/Subscribe";
+
 pub const INTERVAL: Duration = Duration::from_secs(2);
 /// An agent that has not reported for this long is [`Heard::Silent`].
 pub const SILENCE: Duration = Duration::from_secs(3);
@@ -33,8 +36,8 @@ pub const SILENCE: Duration = Duration::from_secs(3);
 /// What a balancer asks of one backend.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Subscription {
-    /// The backend's pools, each with its entry of [`listens_by_pool`].
-    pub pools: BTreeMap<String, Arc<[Listen]>>,
+    /// The backend's pools in the order of their names, each with its entry of [`listens_by_pool`].
+    pub pools: Vec<(String, Arc<[Listen]>)>,
     /// Asks for four reports a second.
     pub is_draining: bool,
 }
@@ -54,7 +57,8 @@ pub struct Report {
     pub taken: Instant,
     /// The busy part of the host's processors, from 0 to 1.
     pub load: f64,
-    pub pools: BTreeMap<String, Holding>,
+    /// In the subscription's order.
+    pub pools: Vec<(String, Holding)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -63,6 +67,13 @@ pub struct Holding {
     pub connections: u32,
     /// Also of connections that are nearly closed, but not of those in TIME_WAIT.
     pub slots: Slots,
+}
+
+impl Report {
+    pub fn holding(&self, pool: &str) -> Option<&Holding> {
+        let place = self.pools.binary_search_by_key(&pool, |(name, _)| name).ok()?;
+        Some(&self.pools[place].1)
+    }
 }
 
 /// The TCP ports that lead to each pool by a VIP. Pools with none are left out.

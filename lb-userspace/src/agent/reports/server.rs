@@ -25,7 +25,7 @@ use tracing::warn;
 
 use super::{
     INTERVAL,
-    census::{Counter, Scope},
+    census::{Census, Counter, Scope},
     proto::{self, agent_server},
 };
 use crate::agent::{Settings, refusals::Throttle, setup::Setup, translated::TranslatedFlows};
@@ -184,29 +184,34 @@ impl Reporter {
         reports: &Reports,
     ) -> Result<(), Status> {
         let Some(first) = subscriptions.message().await? else { return Ok(()) };
-        let mut question = Arc::new(Question::try_from(first)?);
+        let mut question = Question::try_from(first)?;
         loop {
             let next = tokio::time::Instant::now() + question.interval;
             let policy = self.policy.borrow().clone();
             if !policy.admits(peer) {
                 return Err(Status::permission_denied(format!("{peer} is not in fleet.balancers")));
             }
-            let asked = question.clone();
-            let report =
-                self.with_counter(move |counter| asked.answer(counter, &policy.scope)).await;
-            let report = report.map_err(|error| {
+            let census = self.census(policy).await.map_err(|error| {
                 Status::internal(format!("the agent cannot list its connections: {error}"))
             })?;
-            if reports.send(Ok(report)).await.is_err() {
+            if reports.send(Ok(question.answer(&census))).await.is_err() {
                 return Ok(());
             }
             tokio::select! {
                 () = sleep_until(next) => {}
                 subscription = subscriptions.message() => match subscription? {
-                    Some(subscription) => question = Arc::new(subscription.try_into()?),
+                    Some(subscription) => question = subscription.try_into()?,
                     None => return Ok(()),
                 },
             }
+        }
+    }
+
+    async fn census(&self, policy: Arc<Policy>) -> io::Result<Arc<Census>> {
+        let fresh = self.counter.lock().await.fresh();
+        match fresh {
+            Some(census) => Ok(census),
+            None => self.with_counter(move |counter| counter.census(&policy.scope)).await,
         }
     }
 
@@ -229,14 +234,13 @@ impl Reporter {
 }
 
 impl Question {
-    fn answer(&self, counter: &mut Counter, scope: &Scope) -> io::Result<proto::Report> {
-        let census = counter.census(scope)?;
+    fn answer(&self, census: &Census) -> proto::Report {
         let pools = self.pools.iter().map(|ports| census.holding(ports)).map(|holding| {
             proto::Holding { connections: holding.connections, slots: holding.slots.encode() }
         });
         let pools = pools.collect();
         let age_ms = census.taken.elapsed().as_micros().div_ceil(1000) as u32;
-        Ok(proto::Report { serial: self.serial, pools, age_ms, load: census.load })
+        proto::Report { serial: self.serial, pools, age_ms, load: census.load }
     }
 }
 
@@ -274,7 +278,8 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     }
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())?;
-    socket.listen(128)?;
+    // After a restart, every balancer comes back at once.
+    socket.listen(MAX_DESCRIPTOR)?;
     TcpListener::from_std(socket.into())
 }
 

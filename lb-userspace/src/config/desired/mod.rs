@@ -1,6 +1,7 @@
 //! What the operator wants now: a config, the overrides on it, and what its names resolve to.
 
 mod change;
+mod compare;
 mod fleet;
 mod members;
 mod overrides;

@@ -19,9 +19,20 @@ use crate::{
 pub struct Checkpoint(BTreeMap<String, Option<Driven>>);
 
 impl Pools {
+    pub(in crate::daemon) fn follow_whole_config(
+        &mut self,
+        desired: &mut Desired,
+        reach: &impl Reach,
+        now: Instant,
+    ) {
+        let all = self.pools.keys().chain(desired.config().pools.keys()).cloned().collect();
+        self.follow_config(&all, desired, reach, now);
+    }
+
     /// Health and flows survive. A pool that has left stays until its flows finish.
     pub(in crate::daemon) fn follow_config(
         &mut self,
+        affected: &BTreeSet<String>,
         desired: &mut Desired,
         reach: &impl Reach,
         now: Instant,
@@ -31,7 +42,7 @@ impl Pools {
             .filter(|service| matches!(service.affinity, Affinity::Source { .. }))
             .flat_map(|service| service.pools.keys())
             .collect();
-        for (name, pool) in &config.pools {
+        for (name, pool) in affected.iter().filter_map(|name| config.pools.get_key_value(name)) {
             let recipe = Recipe::new(config, name, |vip| reach.can_send_to(vip));
             let settings = Settings::new(pool, recipe.checks(), sticky.contains(name));
             let driven = self
@@ -50,9 +61,7 @@ impl Pools {
             }
         }
         self.names.follow_config(config);
-        for name in self.pools.keys().cloned().collect::<Vec<_>>() {
-            self.follow_members(&name, desired, now);
-        }
+        affected.iter().for_each(|name| self.follow_members(name, desired, now));
     }
 
     /// Writes the recipes again if the tier has doubted them.
@@ -63,7 +72,7 @@ impl Pools {
         now: Instant,
     ) {
         if mem::take(&mut self.marks.reach) {
-            self.follow_config(desired, reach, now);
+            self.follow_whole_config(desired, reach, now);
         }
     }
 
@@ -73,7 +82,11 @@ impl Pools {
         desired: &mut Desired,
         now: Instant,
     ) {
-        let Some(Driven { pool, origins, .. }) = self.pools.get_mut(name) else { return };
+        let Some(Driven { pool, origins, gathers_until, .. }) = self.pools.get_mut(name) else {
+            return;
+        };
+        // A change is due to forward when its reply goes out.
+        *gathers_until = None;
         self.names.resolve(name, desired);
         let members = desired.members(name);
         // The tier gives a pool that follows another instance its members.
@@ -111,6 +124,9 @@ impl Pools {
             .collect();
         for (name, endpoint) in &doomed {
             self.record(name, checkpoint);
+            if let Some(driven) = self.pools.get_mut(name) {
+                driven.gathers_until = None;
+            }
             self.feed(name, |pool| pool.cut(*endpoint));
         }
         doomed
@@ -122,16 +138,6 @@ impl Pools {
     /// Adds one pool to a checkpoint, unless it is there already.
     pub(in crate::daemon) fn record(&self, name: &str, checkpoint: &mut Checkpoint) {
         checkpoint.0.entry(name.to_owned()).or_insert_with(|| self.pools.get(name).cloned());
-    }
-
-    /// All that following `next` could change.
-    pub(in crate::daemon) fn checkpoint(&self, next: &Config) -> Checkpoint {
-        let mut checkpoint = Checkpoint::default();
-        self.pools
-            .keys()
-            .chain(next.pools.keys())
-            .for_each(|name| self.record(name, &mut checkpoint));
-        checkpoint
     }
 
     pub(in crate::daemon) fn restore(&mut self, checkpoint: Checkpoint, config: &Config) {
@@ -148,7 +154,12 @@ impl Pools {
 
 impl Driven {
     pub(super) fn new(settings: Settings, now: Instant) -> Self {
-        Self { pool: Pool::new(settings, now), recipe: None, origins: BTreeMap::new() }
+        Self {
+            pool: Pool::new(settings, now),
+            recipe: None,
+            origins: BTreeMap::new(),
+            gathers_until: None,
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use std::{
     mem,
     net::IpAddr,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub use follow::Checkpoint;
@@ -26,8 +26,13 @@ use crate::{
     pool::{Backend, Event, Pool, Serving, State},
 };
 
-/// Requests get their turn after this many probe results.
-const LARGEST_BATCH: usize = 4096;
+/// Requests get their turn after this many probe results,
+const LARGEST_BATCH: usize = 1024;
+/// or once those have changed this many pools, each of which may need a new table.
+const MOST_CHANGED: usize = 4;
+/// How long a pool that serves nobody yet waits for the rest of its first verdicts. Otherwise the
+/// first backend to pass would get every flow, and each later one would cost a new table.
+const GATHERING: Duration = Duration::from_millis(250);
 
 pub struct Pools {
     pools: BTreeMap<String, Driven>,
@@ -59,12 +64,14 @@ struct Driven {
     recipe: Option<Recipe>,
     /// The DNS name that each listed backend came from.
     origins: BTreeMap<Endpoint, BackendAddress>,
+    /// Set from its first verdict until it next draws conclusions.
+    gathers_until: Option<Instant>,
 }
 
 /// Work that is due, by pool.
 #[derive(Default)]
 struct Marks {
-    /// Had an input since the last `advance`.
+    /// Had an input that matters since the last `advance`.
     touched: BTreeSet<String>,
     /// Its list of backends may have changed since the tier's last survey.
     regrouped: BTreeSet<String>,
@@ -104,14 +111,14 @@ impl Pools {
     /// Gives a pool an input.
     pub fn feed(&mut self, name: &str, input: impl FnOnce(&mut Pool)) {
         if let Some(driven) = self.pools.get_mut(name) {
-            input(&mut driven.pool);
-            self.marks.touched.insert(name.to_owned());
+            self.marks.feed(name, &mut driven.pool, input);
         }
     }
 
     pub fn feed_all(&mut self, mut input: impl FnMut(&str, &mut Pool)) {
-        self.pools.iter_mut().for_each(|(name, driven)| input(name, &mut driven.pool));
-        self.marks.touched.extend(self.pools.keys().cloned());
+        for (name, driven) in &mut self.pools {
+            self.marks.feed(name, &mut driven.pool, |pool| input(name, pool));
+        }
     }
 
     /// Notes that the way to some backend of this pool has changed.
@@ -154,8 +161,9 @@ impl Pools {
 
     /// Takes `input`, and the probe results that are queued behind it.
     pub(super) fn take(&mut self, input: Input, desired: &mut Desired, now: Instant) {
+        let mut changed = BTreeSet::new();
         match input {
-            Input::Probe(report) => self.note(&report, now),
+            Input::Probe(report) => changed.extend(self.note(report, now)),
             Input::Name(name) => {
                 for pool in self.names.users(&name) {
                     self.follow_members(&pool, desired, now);
@@ -163,8 +171,11 @@ impl Pools {
             }
         }
         for _ in 0..LARGEST_BATCH {
-            let Some(report) = self.monitor.try_recv() else { break };
-            self.note(&report, now);
+            let fits = |pool| changed.len() < MOST_CHANGED || changed.contains(pool);
+            if !self.monitor.next_pool().is_some_and(fits) {
+                break;
+            }
+            changed.extend(self.monitor.try_recv().and_then(|report| self.note(report, now)));
         }
     }
 
@@ -179,6 +190,11 @@ impl Pools {
         }
         for name in mem::take(&mut self.marks.touched) {
             let Some(driven) = self.pools.get_mut(&name) else { continue };
+            if driven.is_gathering(now) {
+                self.deadlines.extend(driven.gathers_until.map(|due| (due, name)));
+                continue;
+            }
+            driven.gathers_until = None;
             let was_ready = driven.pool.is_ready();
             let changes = driven.pool.advance(now);
             self.marks.readiness |= driven.pool.is_ready() != was_ready;
@@ -225,14 +241,37 @@ impl Pools {
         mem::take(&mut self.marks.memory)
     }
 
-    fn note(&mut self, report: &Report, now: Instant) {
-        self.feed(&report.pool, |pool| {
-            pool.record(report.backend, report.probe, &report.outcome, now)
-        });
+    /// Returns the pool, if it now has conclusions to draw.
+    fn note(&mut self, report: Report, now: Instant) -> Option<Arc<str>> {
+        let Report { pool: name, backend, probe, outcome } = report;
+        let driven = self.pools.get_mut(&*name)?;
+        self.marks.feed(&name, &mut driven.pool, |pool| pool.record(backend, probe, &outcome, now));
+        if !driven.pool.is_stale() {
+            return None;
+        }
+        if driven.pool.serving() == Serving::Nobody {
+            driven.gathers_until.get_or_insert(now + GATHERING);
+        }
+        (!driven.is_gathering(now)).then_some(name)
+    }
+}
+
+impl Driven {
+    fn is_gathering(&self, now: Instant) -> bool {
+        self.gathers_until.is_some_and(|until| now < until) && self.pool.awaits_verdicts()
     }
 }
 
 impl Marks {
+    /// Most inputs only confirm what a pool knows.
+    fn feed(&mut self, name: &str, pool: &mut Pool, input: impl FnOnce(&mut Pool)) {
+        let deadline = pool.next_deadline();
+        input(pool);
+        if pool.is_stale() || pool.next_deadline() != deadline {
+            self.touched.insert(name.to_owned());
+        }
+    }
+
     fn all(&mut self, name: &str) {
         for set in [&mut self.touched, &mut self.regrouped, &mut self.changed, &mut self.unprobed] {
             set.insert(name.to_owned());

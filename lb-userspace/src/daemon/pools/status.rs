@@ -5,7 +5,7 @@ use crate::{
     api::proto::{BackendStatus, PoolStatus},
     config::{BackendAddress, Desired, Service},
     daemon::{Refusal, Selection},
-    pool::{Backend, Serving},
+    pool::{Backend, Pool, Serving},
 };
 
 impl Pools {
@@ -14,15 +14,19 @@ impl Pools {
         self.pools.get(pool).is_some_and(|driven| driven.recipe.is_none())
     }
 
-    /// Why a service cannot be served. One pool of a split is enough: were a dead canary
-    /// to withdraw the VIP, every balancer would do so at once.
+    /// One pool of a split is enough: were a dead canary to withdraw the VIP, every balancer would
+    /// do so at once.
+    pub(in crate::daemon) fn can_serve(&self, service: &Service) -> bool {
+        let mut pools = self.used_by(service).peekable();
+        pools.peek().is_none() || pools.any(|(_, pool)| pool.is_ready())
+    }
+
+    /// Why a service cannot be served.
     pub(in crate::daemon) fn obstacle(&self, service: &Service) -> Option<String> {
-        let used = service.pools.iter().filter(|(_, part)| **part > 0);
-        let mut pools = used.filter_map(|(name, _)| Some((name, self.get(name)?)));
-        if pools.clone().any(|(_, pool)| pool.is_ready()) {
+        if self.can_serve(service) {
             return None;
         }
-        let (name, pool) = pools.next()?;
+        let (name, pool) = self.used_by(service).next()?;
         Some(match pool.backends().iter().find(|backend| !backend.is_removed()) {
             None => format!("pool {name} has no backends"),
             Some(first) => {
@@ -60,6 +64,11 @@ impl Pools {
         Ok(pools.map(|(name, driven)| self.pool_status(name, driven, desired)).collect())
     }
 
+    fn used_by<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = (&'a String, &'a Pool)> {
+        let used = service.pools.iter().filter(|(_, part)| **part > 0);
+        used.filter_map(|(name, _)| Some((name, self.get(name)?)))
+    }
+
     fn named(&self, only: Option<&str>) -> Result<Vec<(&str, &Driven)>, Refusal> {
         let pools = match only {
             Some(name) => vec![self.pools.get_key_value(name).ok_or_else(|| unknown_pool(name))?],
@@ -69,7 +78,7 @@ impl Pools {
     }
 
     fn pool_status(&self, name: &str, driven: &Driven, desired: &Desired) -> PoolStatus {
-        let Driven { pool, origins, recipe } = driven;
+        let Driven { pool, origins, recipe, .. } = driven;
         let members = desired.members(name);
         let load =
             |backend: &Backend| f64::from(backend.member().weight) * f64::from(backend.share());

@@ -43,9 +43,11 @@ impl Drift {
     }
 
     pub fn correct(&self, sweep: &mut Sweep) {
-        sweep.correct_connections(|pool, endpoint| {
-            self.0.get(pool).and_then(|pool| pool.get(&endpoint)).map_or(0, Differences::lasting)
-        });
+        for (pool, backends) in &self.0 {
+            for (&endpoint, differences) in backends {
+                sweep.correct_connections(pool, endpoint, differences.lasting());
+            }
+        }
     }
 }
 

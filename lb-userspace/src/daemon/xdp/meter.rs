@@ -86,8 +86,9 @@ impl Meter {
                 self.flows = census.total();
                 self.drift.measure(&census, pools, now);
                 pools.feed_all(|name, pool| {
+                    let flows_of = census.flows_in(name);
                     pool.count_flows(self.sweep_began, |backend| {
-                        let flows = census.flows(name, backend);
+                        let flows = flows_of(backend);
                         Flows { tcp: flows.tcp, udp: flows.udp }
                     });
                 });
@@ -100,13 +101,15 @@ impl Meter {
     pub fn describe(&self, status: &mut Status, counters: &Counters) {
         self.watched.set(true);
         status.flows = self.flows;
+        let readings = [&self.samples[0].1, &self.samples[1].1, counters];
         for service in &mut status.services {
-            service.traffic = Some(self.traffic(counters, |it| it.service(&service.name)));
+            service.traffic = Some(self.traffic(readings.map(|it| it.service(&service.name))));
         }
         for pool in &mut status.pools {
+            let readings = readings.map(|it| it.backends_of(&pool.name));
             for backend in &mut pool.backends {
                 backend.traffic = (backend.address.parse().ok()).map(|endpoint| {
-                    self.traffic(counters, |it| it.backend(&pool.name, endpoint).traffic)
+                    self.traffic(readings.each_ref().map(|of| of(endpoint).traffic))
                 });
             }
         }
@@ -114,8 +117,9 @@ impl Meter {
 
     fn sample(&mut self, counters: Counters, pools: &mut Pools, now: Instant) {
         pools.feed_all(|name, pool| {
+            let counters_of = counters.backends_of(name);
             pool.count_handshakes(now, |backend| {
-                let counters = counters.backend(name, backend);
+                let counters = counters_of(backend);
                 Handshakes { opened: counters.opened, confirmed: counters.confirmed }
             });
         });
@@ -136,10 +140,9 @@ impl Meter {
         }
     }
 
-    fn traffic(&self, counters: &Counters, read: impl Fn(&Counters) -> Traffic) -> proto::Traffic {
-        let [(then, older), (now, newer)] = &self.samples;
+    fn traffic(&self, [older, newer, total]: [Traffic; 3]) -> proto::Traffic {
+        let [(then, _), (now, _)] = &self.samples;
         let seconds = now.duration_since(*then).max(TICK).as_secs_f64();
-        let (older, newer, total) = (read(older), read(newer), read(counters));
         proto::Traffic {
             packets: total.packets,
             bytes: total.bytes,

@@ -6,6 +6,7 @@ mod inspect;
 mod meter;
 mod reports;
 mod roads;
+mod rounds;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -102,7 +103,7 @@ impl Xdp {
             slow_path: None,
             roads: Roads::default(),
             meter: Meter::new(),
-            reports: Reports::new(),
+            reports: Reports::start().context("cannot start the thread that listens to agents")?,
             plan: Plan::default(),
             plan_is_new: true,
             node: config.node.clone(),
@@ -184,10 +185,10 @@ impl Tier for Xdp {
 
     fn configure(&mut self, config: &Config) {
         self.network.set_config(config);
-        self.roads.configure(config);
-        self.reports.configure(&config.services);
         self.node.clone_from(&config.node);
         if *self.plan.services != config.services {
+            self.roads.configure(config);
+            self.reports.configure(&config.services);
             (self.plan.services, self.plan_is_new) = (Arc::new(config.services.clone()), true);
         }
     }
@@ -198,8 +199,9 @@ impl Tier for Xdp {
         }
         let regrouped = pools.take_regrouped();
         self.reports.survey(&regrouped, pools);
-        if let Some(backends) = self.roads.survey(regrouped, pools) {
-            self.network.set_backends(backends);
+        let (added, removed) = self.roads.survey(regrouped, pools);
+        if !added.is_empty() || !removed.is_empty() {
+            self.network.change_backends(added, removed);
         }
     }
 
@@ -215,18 +217,23 @@ impl Tier for Xdp {
         self.plan.services.values().any(Service::hands_off)
     }
 
-    fn prepare(&mut self, pools: &mut Pools, patience: Duration) {
+    fn prepare(&mut self, pools: &mut Pools, patience: Duration) -> Result<()> {
+        // Loads the program and builds the tables while the agents answer.
+        self.apply(pools)?;
         let may_answer = |backend: &Backend| {
             backend.keeps_tcp() && self.roads.to(backend.endpoint().ip).is_some()
         };
         // Whoever has not answered by then is tried for every connection.
         let _ = wait(timeout(patience, self.reports.hear_all(pools, may_answer)));
-        self.reports.pass_on(pools);
+        self.reports.pass_on_all(pools);
+        Ok(())
     }
 
     fn apply(&mut self, pools: &Pools) -> Result<()> {
-        let (began, reported) = (Instant::now(), self.reports.take_unplanned());
-        for name in pools.changed().chain(reported.iter().map(String::as_str)) {
+        let (began, reported) = (Instant::now(), self.reports.unplanned.take());
+        for name in
+            pools.changed().chain(reported.iter().map(String::as_str)).collect::<BTreeSet<_>>()
+        {
             self.plan.set_pool(name, pools.get(name), |backend| self.roads.to(backend));
             self.plan_is_new = true;
         }
@@ -238,7 +245,7 @@ impl Tier for Xdp {
         }
         self.plan_is_new = false;
         if !reported.is_empty() {
-            self.reports.rest(began);
+            self.reports.unplanned.note_work(began, Instant::now());
         }
         Ok(())
     }
@@ -284,7 +291,7 @@ impl Tier for Xdp {
         match event {
             Event::Network(update) => self.follow_network(update, pools),
             Event::Meter(reading) => self.meter.take(reading, &mut self.dataplane, pools, now),
-            Event::Reports => self.reports.pass_on(pools),
+            Event::Reports => self.reports.pass_on(pools, now),
         }
     }
 

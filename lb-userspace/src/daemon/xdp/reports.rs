@@ -2,29 +2,32 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem,
+    io, mem,
     net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use futures_util::future::OptionFuture;
 use tokio::{sync::mpsc, time::sleep_until};
 use tracing::{info, warn};
 
+use super::rounds::Rounds;
 use crate::{
     agent::reports::{Agents, Heard, Report, Subscription, listens_by_pool},
     api::proto::{AgentStatus, Status},
     config::{Endpoint, Forward, Listen, Protocol, Service},
     daemon::Pools,
     pool::{Agent, AgentReport, AgentState, Backend, Coverage, Pool},
+    small_set::SmallSet,
 };
 
 /// For all backends together. One that reports more than its part is tried for every slot.
 const MOST_SLOTS: usize = 4 << 20;
-/// News is passed on in batches, with pauses this many times as long as the last took to apply.
-const PAUSE_FACTOR: u32 = 20;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// The pools hear of at most this many hosts at once, so that requests get their turn.
+const LARGEST_BATCH: usize = 256;
+/// After a batch that took all the news.
+const BATCH_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Reports {
     agents: Agents,
@@ -32,11 +35,13 @@ pub struct Reports {
     scopes: BTreeMap<String, Scope>,
     hosts: BTreeMap<IpAddr, Host>,
     by_pool: BTreeMap<String, BTreeSet<IpAddr>>,
+    /// The sum of the sizes in `by_pool`.
+    listed: usize,
     /// Hosts with news that their pools have yet to hear.
     untold: BTreeSet<IpAddr>,
-    not_before: Instant,
+    next_batch: Instant,
     /// Pools whose agents have changed since they were last planned.
-    unplanned: BTreeSet<String>,
+    pub unplanned: Rounds,
 }
 
 /// What agents are asked about one pool.
@@ -48,7 +53,7 @@ struct Scope {
 }
 
 struct Host {
-    pools: BTreeSet<String>,
+    pools: SmallSet<String>,
     state: AgentState,
     /// Why it is silent.
     fault: String,
@@ -56,18 +61,19 @@ struct Host {
 }
 
 impl Reports {
-    pub fn new() -> Self {
-        let (agents, news) = Agents::new();
-        Self {
+    pub fn start() -> io::Result<Self> {
+        let (agents, news) = Agents::start()?;
+        Ok(Self {
             agents,
             news,
             scopes: BTreeMap::new(),
             hosts: BTreeMap::new(),
             by_pool: BTreeMap::new(),
+            listed: 0,
             untold: BTreeSet::new(),
-            not_before: Instant::now(),
-            unplanned: BTreeSet::new(),
-        }
+            next_batch: Instant::now(),
+            unplanned: Rounds::new(Instant::now()),
+        })
     }
 
     /// A pool that its services have left keeps its scope, since it still holds their connections.
@@ -135,29 +141,40 @@ impl Reports {
                 pools.feed(name, |pool| pool.set_agent(endpoint(*ip), Agent::default()));
             }
             affected.extend(now.union(&before));
+            self.listed = self.listed + now.len() - before.len();
             if !now.is_empty() {
                 self.by_pool.insert(name.clone(), now);
             }
         }
-        self.tell(affected, pools);
+        let changed = self.tell(affected, pools);
+        self.unplanned.add_urgent(changed);
     }
 
-    /// Returns when there is news to [`Reports::pass_on`]. Cancel-safe.
+    /// Returns when there is work for [`Reports::pass_on`]. Cancel-safe.
     pub async fn next(&mut self) {
-        loop {
-            tokio::select! {
-                biased;
-                () = sleep_until(self.not_before.into()), if !self.untold.is_empty() => return,
-                Some((ip, heard)) = self.news.recv() => self.note(ip, heard),
-            }
+        let round = OptionFuture::from(self.unplanned.due().map(|due| sleep_until(due.into())));
+        let news = async {
+            sleep_until(self.next_batch.into()).await;
+            self.news.recv().await
+        };
+        tokio::select! {
+            Some(()) = round => {}
+            Some((ip, heard)) = news => self.note(ip, heard),
         }
     }
 
-    pub fn pass_on(&mut self, pools: &mut Pools) {
-        let began = Instant::now();
+    pub fn pass_on(&mut self, pools: &mut Pools, now: Instant) {
+        for _ in 0..LARGEST_BATCH {
+            let Ok((ip, heard)) = self.news.try_recv() else {
+                self.next_batch = now + BATCH_PAUSE;
+                break;
+            };
+            self.note(ip, heard);
+        }
         let untold = mem::take(&mut self.untold);
-        self.tell(untold, pools);
-        self.rest(began);
+        let changed = self.tell(untold, pools);
+        self.unplanned.add(changed);
+        self.unplanned.advance(now);
     }
 
     /// Returns when something has been heard of every backend that matters to hand-off and
@@ -176,14 +193,11 @@ impl Reports {
         }
     }
 
-    pub fn take_unplanned(&mut self) -> BTreeSet<String> {
-        mem::take(&mut self.unplanned)
-    }
-
-    /// Puts the next batch off, in proportion to the work that `began` then.
-    pub fn rest(&mut self, began: Instant) {
-        let pause = (began.elapsed() * PAUSE_FACTOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        self.not_before = self.not_before.max(began + pause);
+    /// Passes on all that was heard, to be planned at once.
+    pub fn pass_on_all(&mut self, pools: &mut Pools) {
+        let untold = mem::take(&mut self.untold);
+        let changed = self.tell(untold, pools);
+        self.unplanned.add_urgent(changed);
     }
 
     pub fn describe(&self, status: &mut Status) {
@@ -218,13 +232,10 @@ impl Reports {
         self.untold.insert(ip);
     }
 
-    /// Brings these hosts' subscriptions and pools up to date.
-    fn tell(&mut self, hosts: BTreeSet<IpAddr>, pools: &mut Pools) {
-        if hosts.is_empty() {
-            return;
-        }
-        let most_slots =
-            MOST_SLOTS / self.by_pool.values().map(BTreeSet::len).sum::<usize>().max(1);
+    /// Brings these hosts' subscriptions and pools up to date. Returns the pools to plan again.
+    fn tell(&mut self, hosts: BTreeSet<IpAddr>, pools: &mut Pools) -> BTreeSet<String> {
+        let most_slots = MOST_SLOTS / self.listed.max(1);
+        let mut changed = BTreeSet::new();
         for ip in hosts {
             let Some(host) = self.hosts.get(&ip).filter(|host| !host.pools.is_empty()) else {
                 self.hosts.remove(&ip);
@@ -243,11 +254,13 @@ impl Reports {
                 scope.services.iter().for_each(|name| *serving.entry(name).or_default() += 1);
             }
 
-            let (mut subscription, mut agents) = (Subscription::default(), Vec::new());
+            let mut subscription =
+                Subscription { pools: Vec::with_capacity(listed.len()), is_draining: false };
+            let mut agents = Vec::new();
             for (name, scope, backend) in listed {
                 let is_drained = backend.drain_deadline().is_some();
                 subscription.is_draining |= backend.is_finishing();
-                subscription.pools.insert(name.clone(), scope.listens.clone());
+                subscription.pools.push((name.clone(), scope.listens.clone()));
                 let serves_elsewhere =
                     |name| serving.get(name).is_some_and(|&count| count > usize::from(!is_drained));
                 let coverage = match scope.services.iter().any(serves_elsewhere) {
@@ -257,7 +270,7 @@ impl Reports {
                 };
                 let agent = host.for_pool(name, coverage, most_slots);
                 if !agent.holds_as(backend.agent()) {
-                    self.unplanned.insert(name.clone());
+                    changed.insert(name.clone());
                 }
                 agents.push((name, agent));
             }
@@ -266,6 +279,7 @@ impl Reports {
             }
             self.agents.subscribe(ip, subscription);
         }
+        changed
     }
 }
 
@@ -277,7 +291,7 @@ impl Host {
 
     fn for_pool(&self, pool: &str, coverage: Coverage, most_slots: usize) -> Agent {
         let report = self.report.as_ref().and_then(|report| {
-            let holding = report.pools.get(pool)?;
+            let holding = report.holding(pool)?;
             let slots: Vec<_> = holding.slots.iter().take(most_slots + 1).collect();
             Some(AgentReport {
                 taken: report.taken,
@@ -293,7 +307,7 @@ impl Host {
 
     fn describe(&self, pool: &str) -> AgentStatus {
         let report = self.report.as_ref().filter(|_| self.state == AgentState::Reporting);
-        let holding = report.and_then(|report| report.pools.get(pool));
+        let holding = report.and_then(|report| report.holding(pool));
         let (state, reason) = match self.state {
             AgentState::Reporting if holding.is_some() => ("reporting", ""),
             AgentState::Refused if self.report.is_some() => ("stopped", ""),

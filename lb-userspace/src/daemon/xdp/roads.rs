@@ -12,6 +12,7 @@ use crate::{
     net::NoRoad,
     plan::Road,
     pool::{Backend, Pool},
+    small_set::SmallSet,
 };
 
 #[derive(Default)]
@@ -27,7 +28,7 @@ pub struct Roads {
 struct Destination {
     /// `None` until the network has answered.
     road: Option<Result<Road, NoRoad>>,
-    pools: BTreeSet<String>,
+    pools: SmallSet<String>,
 }
 
 impl Roads {
@@ -57,22 +58,22 @@ impl Roads {
         self.host_addresses.clone_from(addresses);
         let local =
             self.destinations.values().filter(|it| matches!(it.road, Some(Ok(Road::Local))));
-        local.flat_map(|destination| &destination.pools).for_each(|name| self.tell(name, pools));
+        local.flat_map(|it| it.pools.iter()).for_each(|name| self.tell(name, pools));
     }
 
-    /// Follows the pools' backends. Gives all their addresses if those have changed.
+    /// Follows the pools' backends. Gives the addresses that are new, and those that are gone.
     pub fn survey(
         &mut self,
         regrouped: BTreeSet<String>,
         pools: &mut Pools,
-    ) -> Option<BTreeSet<IpAddr>> {
-        let (mut any_new, mut left) = (false, Vec::new());
+    ) -> (Vec<IpAddr>, Vec<IpAddr>) {
+        let (mut added, mut left) = (Vec::new(), Vec::new());
         for name in regrouped {
             let backends = pools.get(&name).map(Pool::backends).unwrap_or_default();
             let now: BTreeSet<_> = backends.iter().map(|backend| backend.endpoint().ip).collect();
             let before = self.by_pool.remove(&name).unwrap_or_default();
             for &ip in now.difference(&before) {
-                any_new |= !self.destinations.contains_key(&ip);
+                added.extend(Some(ip).filter(|ip| !self.destinations.contains_key(ip)));
                 self.destinations.entry(ip).or_default().pools.insert(name.clone());
             }
             left.extend(before.difference(&now).map(|&ip| (ip, name.clone())));
@@ -83,17 +84,16 @@ impl Roads {
         }
 
         // Only now, or an address that moves between pools would lose its road.
-        let listed = self.destinations.len();
+        let mut removed = Vec::new();
         for (ip, pool) in left {
             if let Entry::Occupied(mut destination) = self.destinations.entry(ip) {
                 destination.get_mut().pools.remove(&pool);
                 if destination.get().pools.is_empty() {
-                    destination.remove();
+                    removed.push(destination.remove_entry().0);
                 }
             }
         }
-        (any_new || self.destinations.len() < listed)
-            .then(|| self.destinations.keys().copied().collect())
+        (added, removed)
     }
 
     pub fn learn(&mut self, roads: BTreeMap<IpAddr, Result<Road, NoRoad>>, pools: &mut Pools) {

@@ -11,11 +11,18 @@ use crate::plan::{Holdings, PoolPlan};
 /// A former owner may hold connections that it has not reported yet.
 const FORMER_OWNERS_KEPT: Duration = Duration::from_secs(4);
 const MERGED_WITHIN: Duration = Duration::from_secs(2);
+/// For all pools together; it fits the arena's spare room. When hundreds of pools change at once,
+/// the rest do without, and a search finds their newest connections among all that report.
+pub const MOST_FORMER_OWNERS: usize = 1 << 20;
+const SLOTS: usize = 1 << 16;
+
+/// A hand-off slot, and a backend's number.
+type Pair = [u16; 2];
 
 #[derive(Default)]
 pub struct Candidates {
-    /// When slots changed hands: hand-off slots, each with the backend that lost it.
-    former_owners: Vec<(Instant, Vec<(u16, u16)>)>,
+    /// When slots changed hands, each with the backend that lost it.
+    former_owners: Vec<(Instant, Vec<Pair>)>,
     /// What the lists were made from, by backend number.
     written: Option<Vec<(u16, Holdings)>>,
 }
@@ -25,9 +32,9 @@ impl Candidates {
         let first_hash = |slot: u32| hash::first_hash(slot, table_size);
         let overlapped = |&(slot, owner): &(u32, u16)| {
             let slots = (first_hash(slot) >> 16) as u16..=((first_hash(slot + 1) - 1) >> 16) as u16;
-            slots.map(move |slot| (slot, owner))
+            slots.map(move |slot| [slot, owner])
         };
-        let lost: Vec<_> =
+        let mut lost: Vec<_> =
             changes.iter().filter(|(_, owner)| *owner != 0).flat_map(overlapped).collect();
         if !lost.is_empty() {
             let now = Instant::now();
@@ -36,9 +43,10 @@ impl Candidates {
                 .former_owners
                 .pop_if(|it| now - it.0 < MERGED_WITHIN)
                 .unwrap_or((now, Vec::new()));
-            let merged = grouped_by_slot(lost.into_iter().chain(earlier));
-            let merged = merged.chunks_exact(2).map(|pair| (pair[0], pair[1]));
-            self.former_owners.push((began, merged.collect()));
+            lost.extend(earlier);
+            let mut merged = grouped_by_slot(lost);
+            merged.shrink_to_fit();
+            self.former_owners.push((began, merged));
             self.written = None;
         }
     }
@@ -52,20 +60,14 @@ impl Candidates {
     ) -> Result<()> {
         let holdings = plan.backends.iter().map(|backend| backend.holdings.clone());
         let holdings: Vec<_> = numbers.iter().copied().zip(holdings).collect();
-        let expired = self
-            .former_owners
-            .partition_point(|(at, _)| at.elapsed() > FORMER_OWNERS_KEPT + MERGED_WITHIN);
-        if self.former_owners.drain(..expired).count() == 0
-            && self.written.as_ref() == Some(&holdings)
-        {
+        if !self.drop_expired() && self.written.as_ref() == Some(&holdings) {
             return Ok(());
         }
         self.written = None;
         let such =
             |is_such: fn(&Holdings) -> bool| holdings.iter().filter(move |it| is_such(&it.1));
+        arena.replace(&lists.holders, &self.holders(&holdings))?;
         let reporters = such(|it| matches!(it, Holdings::Reported(_)));
-        let holders = pairs(reporters.clone()).chain(self.former_owners(&holdings));
-        arena.replace(&lists.holders, &grouped_by_slot(holders))?;
         arena.replace(&lists.reporters, &reporters.map(|it| it.0).collect::<Vec<_>>())?;
         // A backend without an agent ends the search with a reset, so the likeliest come last.
         let unreported = such(|it| *it == Holdings::Anywhere)
@@ -73,9 +75,23 @@ impl Candidates {
             .chain(such(|it| *it == Holdings::Unreported));
         arena.replace(&lists.unreported, &unreported.map(|it| it.0).collect::<Vec<_>>())?;
         let silent = such(|it| matches!(it, Holdings::Silent(_)));
-        arena.replace(&lists.silent, &grouped_by_slot(pairs(silent)))?;
+        arena.replace(&lists.silent, grouped_by_slot(pairs(silent).collect()).as_flattened())?;
         self.written = Some(holdings);
         Ok(())
+    }
+
+    /// For a pool that does not change again.
+    pub fn expire(&mut self, lists: &maps::Pool, arena: &mut Arena) -> Result<()> {
+        if self.drop_expired()
+            && let Some(holdings) = &self.written
+        {
+            arena.replace(&lists.holders, &self.holders(holdings))?;
+        }
+        Ok(())
+    }
+
+    pub fn former_owners(&self) -> usize {
+        self.former_owners.iter().map(|(_, lost)| lost.len()).sum()
     }
 
     pub fn has_holders(&self) -> bool {
@@ -83,15 +99,25 @@ impl Candidates {
         self.written.iter().flatten().any(|(_, holdings)| holds(holdings))
     }
 
-    /// Latest first, and only those that answer, because a search ends at one that does not.
-    fn former_owners(&self, holdings: &[(u16, Holdings)]) -> impl Iterator<Item = (u16, u16)> {
-        let mut answering: Vec<u16> = (holdings.iter())
-            .filter(|(_, holdings)| !matches!(holdings, Holdings::Silent(_) | Holdings::Nothing))
-            .map(|&(number, _)| number)
-            .collect();
-        answering.sort_unstable();
-        let former = self.former_owners.iter().rev().flat_map(|(_, lost)| lost).copied();
-        former.filter(move |(_, owner)| answering.binary_search(owner).is_ok())
+    fn drop_expired(&mut self) -> bool {
+        let is_expired = |(at, _): &(Instant, _)| at.elapsed() > FORMER_OWNERS_KEPT + MERGED_WITHIN;
+        self.former_owners.drain(..self.former_owners.partition_point(is_expired)).count() > 0
+    }
+
+    /// Those that report each slot, and then its former owners, the latest first.
+    fn holders(&self, holdings: &[(u16, Holdings)]) -> Vec<u16> {
+        // A search ends at a backend that does not answer.
+        let mut answers = vec![false; maps::BACKEND_CAPACITY];
+        for (number, holdings) in holdings {
+            answers[usize::from(*number)] =
+                !matches!(holdings, Holdings::Silent(_) | Holdings::Nothing);
+        }
+        let reporters = holdings.iter().filter(|it| matches!(it.1, Holdings::Reported(_)));
+        let mut holders: Vec<_> = pairs(reporters).collect();
+        for (_, lost) in self.former_owners.iter().rev() {
+            holders.extend(lost.iter().filter(|[_, owner]| answers[usize::from(*owner)]));
+        }
+        grouped_by_slot(holders).into_flattened()
     }
 }
 
@@ -100,27 +126,52 @@ pub fn cells_needed(plan: &PoolPlan) -> usize {
     plan.backends.iter().map(|backend| 2 + 4 * backend.holdings.slots().len()).sum()
 }
 
-fn pairs<'a>(
-    backends: impl Iterator<Item = &'a (u16, Holdings)>,
-) -> impl Iterator<Item = (u16, u16)> {
-    backends.flat_map(|(number, holdings)| holdings.slots().iter().map(|&slot| (slot, *number)))
+fn pairs<'a>(backends: impl Iterator<Item = &'a (u16, Holdings)>) -> impl Iterator<Item = Pair> {
+    backends.flat_map(|(number, holdings)| holdings.slots().iter().map(|&slot| [slot, *number]))
 }
 
-/// A stable counting sort that keeps each pair once: a million pairs come every two seconds.
-fn grouped_by_slot(pairs: impl Iterator<Item = (u16, u16)>) -> Vec<u16> {
-    let pairs: Vec<_> = pairs.collect();
-    if pairs.is_empty() {
-        return Vec::new();
-    }
-    let mut next = vec![0_u32; (1 << 16) + 1];
-    pairs.iter().for_each(|&(slot, _)| next[usize::from(slot) + 1] += 1);
-    (1..next.len()).for_each(|slot| next[slot] += next[slot - 1]);
-    let mut sorted = vec![[0; 2]; pairs.len()];
-    for (slot, backend) in pairs {
-        sorted[next[usize::from(slot)] as usize] = [slot, backend];
-        next[usize::from(slot)] += 1;
+/// A stable sort that keeps each pair once.
+fn grouped_by_slot(mut pairs: Vec<Pair>) -> Vec<Pair> {
+    match pairs.len() {
+        0 => return pairs,
+        // They come in sorted runs, which this merges.
+        1..SLOTS => pairs.sort_by_key(|[slot, _]| *slot),
+        SLOTS.. => pairs = sorted_by_counting(&pairs),
     }
     let mut last_slot = vec![None; maps::BACKEND_CAPACITY];
-    sorted.retain(|&[slot, backend]| last_slot[usize::from(backend)].replace(slot) != Some(slot));
-    sorted.into_flattened()
+    pairs.retain(|&[slot, backend]| last_slot[usize::from(backend)].replace(slot) != Some(slot));
+    pairs
+}
+
+/// A million pairs may come every two seconds.
+fn sorted_by_counting(pairs: &[Pair]) -> Vec<Pair> {
+    let mut next = vec![0_u32; SLOTS + 1];
+    pairs.iter().for_each(|&[slot, _]| next[usize::from(slot) + 1] += 1);
+    (1..next.len()).for_each(|slot| next[slot] += next[slot - 1]);
+    let mut sorted = vec![[0; 2]; pairs.len()];
+    for &pair @ [slot, _] in pairs {
+        sorted[next[usize::from(slot)] as usize] = pair;
+        next[usize::from(slot)] += 1;
+    }
+    sorted
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn few_pairs_and_many_keep_their_order_within_a_slot() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for count in [0, 1, 5000, SLOTS + 1] {
+            let pairs: Vec<_> =
+                (0..count).map(|_| [!random.u16(..999), random.u16(1..9)]).collect();
+            let (mut expected, mut seen) = (pairs.clone(), HashSet::new());
+            expected.retain(|&pair| seen.insert(pair));
+            expected.sort_by_key(|[slot, _]| *slot);
+            assert_eq!(grouped_by_slot(pairs), expected);
+        }
+    }
 }

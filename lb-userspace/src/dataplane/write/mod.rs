@@ -47,6 +47,8 @@ struct Pen<'a> {
     maps: &'a Maps,
     arena: &'a mut Arena,
     numbering: &'a mut Numbering,
+    /// How many former owners of slots all pools remember.
+    former_owners: usize,
 }
 
 impl Writer {
@@ -62,19 +64,17 @@ impl Writer {
     }
 
     pub fn write(&mut self, plan: &Plan, numbering: &mut Numbering) -> Result<()> {
-        let pen = &mut Pen { maps: &self.maps, arena: &mut self.arena, numbering };
+        let former_owners = self.pools.values().map(WrittenPool::former_owners).sum();
+        let pen = &mut Pen { maps: &self.maps, arena: &mut self.arena, numbering, former_owners };
+        // Most plans have the same pools as the last, and then nothing need be looked up.
+        let has_same_pools = self.pools.keys().map(|name| &**name).eq(plan.pools.keys());
+        if !has_same_pools {
+            add_pools(&mut self.pools, plan, pen)?;
+        }
+        let is_planned = |name: &str| has_same_pools || plan.pools.contains_key(name);
+        let planned = self.pools.iter_mut().filter(|(name, _)| is_planned(name));
         let mut emptied = Vec::new();
-        for (name, wanted) in &plan.pools {
-            if !self.pools.contains_key(name.as_str()) {
-                let name: Arc<str> = name.as_str().into();
-                let numbers = &mut pen.numbering.pools;
-                let number =
-                    numbers.get(&name).or_else(|| numbers.insert(name.clone(), POOL_CAPACITY));
-                let number =
-                    number.context("too many removed pools still hold flows; wait for them")?;
-                self.pools.insert(name.clone(), WrittenPool::new(name, number));
-            }
-            let pool = self.pools.get_mut(name.as_str()).expect("inserted above");
+        for ((_, pool), (name, wanted)) in planned.zip(&plan.pools) {
             if pool.is_written(wanted) {
                 continue;
             }
@@ -94,7 +94,7 @@ impl Writer {
             write_pool(pool, wanted, &mut self.tables, &mut self.listens, pen)?;
         }
         self.listens.write(plan, &self.pools, pen)?;
-        for (_, pool) in self.pools.extract_if(.., |name, _| !plan.pools.contains_key(&**name)) {
+        for (_, pool) in self.pools.extract_if(.., |name, _| !is_planned(name)) {
             pool.remove(pen);
         }
         pen.arena.unlinked();
@@ -119,9 +119,15 @@ impl Writer {
         self.pools.values().filter_map(move |pool| pool.begin_settling(has_handed_on))
     }
 
-    /// Lets services forget former pools that hold no more flows.
+    /// Lets slots forget their former owners, and services the former pools that hold no flows.
     pub fn settle(&mut self, census: &Census, plan: &Plan, numbering: &mut Numbering) {
         self.handed_on = [self.handed_on[1], counters::packets(&self.maps, Reason::HandedOn)];
+        for pool in self.pools.values_mut() {
+            if let Err(error) = pool.forget_former_owners(&self.maps, &mut self.arena) {
+                tracing::debug!("former owners stay listed until the next change: {error:#}");
+            }
+        }
+        self.arena.unlinked();
         let is_idle = |name: &str| {
             census.pool_total(name) == Some(0)
                 && !self.pools.get(name).is_some_and(WrittenPool::has_holders)
@@ -131,7 +137,8 @@ impl Writer {
         if idle.is_empty() {
             return;
         }
-        self.listens.forget(&idle, &Pen { maps: &self.maps, arena: &mut self.arena, numbering });
+        let pen = Pen { maps: &self.maps, arena: &mut self.arena, numbering, former_owners: 0 };
+        self.listens.forget(&idle, &pen);
         if let Err(error) = self.write(plan, numbering) {
             tracing::warn!("cannot drop former pools from their services: {error:#}");
         }
@@ -142,6 +149,20 @@ impl Writer {
 pub fn cells_needed(plan: &Plan) -> usize {
     plan.pools.values().map(|pool| pool::cells_needed(pool)).sum::<usize>()
         + listens::cells_needed(plan)
+}
+
+fn add_pools(pools: &mut Pools, plan: &Plan, pen: &mut Pen) -> Result<()> {
+    for name in plan.pools.keys() {
+        if !pools.contains_key(name.as_str()) {
+            let name: Arc<str> = name.as_str().into();
+            let numbers = &mut pen.numbering.pools;
+            let number = numbers.get(&name).or_else(|| numbers.insert(name.clone(), POOL_CAPACITY));
+            let number =
+                number.context("too many removed pools still hold flows; wait for them")?;
+            pools.insert(name.clone(), WrittenPool::new(name, number));
+        }
+    }
+    Ok(())
 }
 
 fn write_pool(

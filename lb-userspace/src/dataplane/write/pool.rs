@@ -13,13 +13,14 @@ use lb_common::{
 
 use super::{
     Pen,
-    arena::sorted_pairs,
+    arena::{Arena, sorted_pairs},
     backends::{WrittenBackend, quic_word},
     hand_off::{self, Candidates},
     table::{Settling, Table},
 };
 use crate::{
     config::{Endpoint, Scheduler},
+    dataplane::generation::Maps,
     plan::PoolPlan,
     pool::{Schedule, Tables},
 };
@@ -85,6 +86,14 @@ impl WrittenPool {
         }
         self.plan = Some(plan.clone());
         Ok(())
+    }
+
+    pub fn former_owners(&self) -> usize {
+        self.candidates.former_owners()
+    }
+
+    pub fn forget_former_owners(&mut self, maps: &Maps, arena: &mut Arena) -> Result<()> {
+        self.candidates.expire(&maps.control().pools[usize::from(self.number)], arena)
     }
 
     /// No listen may lead here any more.
@@ -177,7 +186,11 @@ impl WrittenPool {
         match &self.table {
             Some(table) if table.span().len() as usize == owners.len() => {
                 let changes = table.rewrite(&owners, pen.maps);
-                self.candidates.note_former_owners(&changes, table.span().len());
+                if pen.former_owners < hand_off::MOST_FORMER_OWNERS {
+                    let before = self.former_owners();
+                    self.candidates.note_former_owners(&changes, table.span().len());
+                    pen.former_owners += self.former_owners() - before;
+                }
             }
             _ => {
                 let table = Table::new(owners, pen.arena, pen.maps)?;

@@ -25,6 +25,9 @@ pub fn owners(base: &[u16], schedule: &Schedule) -> Vec<u16> {
     let keys: Vec<_> = entries.iter().map(|entry| key(entry.endpoint)).collect();
     let shares: Vec<_> =
         entries.iter().map(|entry| if entry.weight == 0 { 0 } else { entry.share }).collect();
+    if shares.iter().all(|&share| share == FULL_SHARE) {
+        return base.to_vec();
+    }
     // Placing, accepting and bidding each vary the key, so that their draws are independent.
     let bidders: Vec<_> = schedule
         .usable()
