@@ -1,6 +1,8 @@
 //! Benchmarks of the running product, as against its XDP program alone.
 
+mod calls;
 mod control;
+mod failures;
 mod farm;
 mod paths;
 mod soak;
@@ -12,7 +14,11 @@ use anyhow::Result;
 #[derive(clap::Subcommand)]
 pub enum Whole {
     /// Time the daemon: start, each call, and its memory and CPU, at 100 and 10,000 backends
-    Control,
+    Control {
+        /// Time only this many backends, in pools of 10
+        #[arg(long, value_parser = clap::value_parser!(u16).range(30..=10_000))]
+        backends: Option<u16>,
+    },
     /// Time whole paths over veth, beside nftables, HAProxy and plain routing
     Paths { only: Option<paths::Path> },
     /// Keep up load and churn, and fail if memory, descriptors or backend numbers grow
@@ -25,7 +31,7 @@ pub enum Whole {
 impl Whole {
     pub fn run(&self) -> Result<()> {
         match *self {
-            Self::Control => control::run(),
+            Self::Control { backends } => control::run(backends.map(usize::from)),
             Self::Paths { only } => paths::run(only),
             Self::Soak { minutes } => soak::run(Duration::from_secs(minutes * 60)),
         }

@@ -8,7 +8,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use lb_common::flows::Register;
 use lb_tests::{Host, http};
-use lodestone::api::{Client, proto::*};
+use lodestone::{
+    api::{Client, proto::*},
+    config::Pool,
+    dataplane::Mapped,
+};
 
 use super::farm::{self, Farm, POOL_SIZE, Usage};
 
@@ -22,7 +26,10 @@ pub fn run(length: Duration) -> Result<()> {
 }
 
 async fn soak(length: Duration) -> Result<()> {
-    let farm = Farm::new(POOLS);
+    // A removed backend keeps its number and its agent's connection for the drain timeout. So all
+    // rises for that long, which must be well within the first half.
+    let drain_timeout = Pool::default().drain_timeout.min(length / 6);
+    let farm = Farm::new(POOLS, &format!("drain_timeout = '{}s'\n", drain_timeout.as_secs()));
     let balancer = farm.site.balancer();
     let daemon = balancer.start_balancer(&farm.config);
     let client = &mut farm.connect().await?;
@@ -104,28 +111,9 @@ async fn churn(
 }
 
 fn highest_backend_number(balancer: &Host) -> Result<usize> {
-    const IDENTITY_WORDS: usize = 4;
-    const WORDS: usize = size_of::<Register>() / 8;
-    let read = || -> Result<usize> {
-        let map = aya::maps::MapData::from_pin(balancer.pin_dir().join("balancer/v1/REGISTER"))?;
-        let words: [u64; WORDS] =
-            aya::maps::Array::try_from(aya::maps::Map::Array(map))?.get(&0, 0)?;
-        let backends = words[1..].chunks(IDENTITY_WORDS).take(lb_common::maps::BACKEND_CAPACITY);
-        backends
-            .enumerate()
-            .filter(|(_, words)| words[3] != 0)
-            .map(|(number, _)| number)
-            .max()
-            .context("no backends")
-    };
-    // The register is too big for a thread's usual stack.
+    let pin = balancer.pin_dir().join("balancer/v1/REGISTER");
     balancer.run(|| {
-        std::thread::scope(|scope| {
-            std::thread::Builder::new()
-                .stack_size(64 << 20)
-                .spawn_scoped(scope, read)?
-                .join()
-                .expect("no panic")
-        })
+        let register = Mapped::<Register>::from_pin(&pin)?;
+        register[0].backends.iter().rposition(|it| it.get().family != 0).context("no backends")
     })
 }
