@@ -47,12 +47,7 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
     if arguments.preflight {
         return preflight(&arguments, options);
     }
-    output::start_log();
-    let mut signals = Signals::catch()?;
-    let installed = Installed::find().context("cannot find this program's own path")?;
-    // Each probe in flight holds a socket.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let (mut signals, installed) = begin()?;
 
     #[cfg(target_env = "gnu")]
     let _trimming = crate::task::Task::spawn(crate::sys::heap::keep_trimmed());
@@ -80,6 +75,17 @@ pub async fn run(arguments: Arguments, options: &Options) -> Result<()> {
             format!("forwarding goes on, but {} cannot be run", installed.path().display())
         }),
     }
+}
+
+/// What the daemon of every tier does first.
+pub fn begin() -> Result<(Signals, Installed)> {
+    output::start_log();
+    let signals = Signals::catch()?;
+    let installed = Installed::find().context("cannot find this program's own path")?;
+    // Each client, and each probe in flight, holds a socket.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    Ok((signals, installed))
 }
 
 fn preflight(arguments: &Arguments, options: &Options) -> Result<()> {

@@ -6,15 +6,12 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    signal::Signal,
-};
+use anyhow::Result;
+use nix::sys::signal::Signal;
 use tokio::{net::UnixListener, time::timeout};
 use tracing::{error, info};
 
-use super::{Options, output};
+use super::{Options, output, run::begin};
 use crate::{
     api::{self, SocketFile},
     config::{Desired, Rebased, Source},
@@ -48,12 +45,7 @@ pub async fn run<T: SocketTier>(arguments: Arguments, options: &Options) -> Resu
         T::preflight(rebased.desired.config(), &options.state_dir)?;
         return output::print(daemon::CAN_START);
     }
-    output::start_log();
-    let mut signals = Signals::catch()?;
-    let installed = Installed::find().context("cannot find this program's own path")?;
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-
+    let (mut signals, installed) = begin()?;
     let (mut predecessor, inherited) = Predecessor::find()?.unzip();
     let outcome = start::<T>(&arguments.config, options, inherited);
     predecessor.iter_mut().for_each(|it| it.tell(outcome.as_ref().map(drop)));

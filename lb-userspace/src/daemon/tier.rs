@@ -15,7 +15,7 @@ use crate::{
     capture::{Order, Source},
     config::{Config, Role},
     doctor::Findings,
-    health::Route,
+    health::{Direct, Route},
 };
 
 /// Carries out what the pools decide. It lives on the daemon's task, so need not be `Send`.
@@ -25,7 +25,9 @@ pub trait Tier: Reach + 'static {
     type Event;
 
     /// How probes reach backends.
-    fn route(&self) -> Arc<dyn Route>;
+    fn route(&self) -> Arc<dyn Route> {
+        Arc::new(Direct)
+    }
 
     /// An earlier daemon's traffic is still flowing, so what it knew still holds.
     fn takes_over(&self) -> bool;
@@ -37,10 +39,10 @@ pub trait Tier: Reach + 'static {
     fn configure(&mut self, config: &Config);
 
     /// Tells the pools which backends can be reached.
-    fn survey(&mut self, pools: &mut Pools);
+    fn survey(&mut self, _pools: &mut Pools) {}
 
     /// Surveys, then blocks until the host has answered all that was said, or `patience` runs out.
-    fn catch_up(&mut self, pools: &mut Pools, patience: Duration);
+    fn catch_up(&mut self, _pools: &mut Pools, _patience: Duration) {}
 
     /// Whether it can carry on connections that came by another instance.
     fn hands_off(&self) -> bool {
@@ -56,10 +58,12 @@ pub trait Tier: Reach + 'static {
     fn apply(&mut self, pools: &Pools) -> Result<()>;
 
     /// Begins to take traffic, after the first [`Tier::apply`].
-    fn start(&mut self) -> Result<()>;
+    fn start(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Draws traffic for these services, and no others.
-    fn announce(&mut self, services: BTreeSet<String>);
+    fn announce(&mut self, _services: BTreeSet<String>) {}
 
     /// For a tier that has no VIPs to stop announcing.
     fn set_withdrawn(&mut self, _withdrawn: bool) {}
@@ -98,5 +102,11 @@ pub trait Tier: Reach + 'static {
     }
 
     /// Withdraws, and stops taking traffic. A tier that is merely dropped may go on forwarding.
-    fn detach(self) -> Result<()>;
+    /// One that serves from sockets is stopped after the daemon instead, so that it can wait.
+    fn detach(self) -> Result<()>
+    where
+        Self: Sized,
+    {
+        Ok(())
+    }
 }

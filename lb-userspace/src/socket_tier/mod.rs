@@ -2,16 +2,18 @@
 
 pub mod files;
 mod hand_over;
+mod lineage;
 pub mod sockets;
 
-use std::{os::fd::OwnedFd, path::Path};
+use std::{net::IpAddr, os::fd::OwnedFd, path::Path};
 
 use anyhow::Result;
 pub use hand_over::{Predecessor, Successor};
+pub use lineage::Lineage;
 
 use crate::{
     config::Config,
-    daemon::{Installed, Tier},
+    daemon::{Installed, Reach, Tier},
 };
 
 /// Outlives the daemon that drives it, so that clients are served through an upgrade, failed or not.
@@ -36,4 +38,19 @@ pub trait SocketTier: Tier + Clone {
 
     /// Waits until the last connection has ended, once no more are taken.
     async fn idle(&self);
+}
+
+/// It has no VIPs and no tunnels, so every probe goes straight to its backend.
+impl<T: SocketTier> Reach for T {
+    fn can_send_to(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    fn is_this_host(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    fn is_pending(&self, _: IpAddr) -> bool {
+        false
+    }
 }

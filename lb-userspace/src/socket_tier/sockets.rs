@@ -1,6 +1,6 @@
 //! Binding the sockets that clients reach.
 
-use std::{io, net::SocketAddr};
+use std::{collections::BTreeMap, io, net::SocketAddr, os::fd::OwnedFd};
 
 use anyhow::anyhow;
 use socket2::{Domain, Socket, Type};
@@ -12,6 +12,20 @@ pub const BACKLOG: i32 = 65_535;
 /// that overlaps it. [`check_free`] comes first.
 pub fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     open(address, kind, true)
+}
+
+/// Sorts the sockets that an upgrade hands over.
+pub fn by_address<T>(
+    sockets: Vec<OwnedFd>,
+    wrap: impl Fn(Socket) -> T,
+) -> BTreeMap<SocketAddr, Vec<T>> {
+    let mut sorted = BTreeMap::<_, Vec<_>>::new();
+    for socket in sockets.into_iter().map(Socket::from) {
+        if let Some(address) = socket.local_addr().ok().and_then(|it| it.as_socket()) {
+            sorted.entry(address).or_default().push(wrap(socket));
+        }
+    }
+    sorted
 }
 
 /// With SO_REUSEPORT, another process on this port would silently get half the clients. Nothing

@@ -16,13 +16,12 @@ use tracing::info;
 use crate::{
     config::Config,
     dns::serve::{Desk, Door, Sockets},
-    socket_tier::sockets::{bind, check_free, refusal},
+    socket_tier::sockets::{bind, by_address, check_free, refusal},
 };
 
 /// Each server's, by its name.
 pub type Desks = BTreeMap<String, Arc<Desk>>;
 
-#[derive(Default)]
 pub struct Listeners {
     inherited: BTreeMap<SocketAddr, Vec<Socket>>,
     doors: BTreeMap<SocketAddr, Door>,
@@ -30,13 +29,7 @@ pub struct Listeners {
 
 impl Listeners {
     pub fn new(sockets: Vec<OwnedFd>) -> Self {
-        let mut listeners = Self::default();
-        for socket in sockets.into_iter().map(Socket::from) {
-            if let Some(address) = socket.local_addr().ok().and_then(|it| it.as_socket()) {
-                listeners.inherited.entry(address).or_default().push(socket);
-            }
-        }
-        listeners
+        Self { inherited: by_address(sockets, |socket| socket), doors: BTreeMap::new() }
     }
 
     /// Tries the new addresses, in a way that takes no query from those in use.

@@ -33,7 +33,7 @@ use super::{
 use crate::{
     config::{self, Config},
     daemon::{Installed, Pools},
-    socket_tier::{Predecessor, SocketTier, Successor},
+    socket_tier::{Lineage, Predecessor, SocketTier, Successor},
 };
 
 /// How long a stop waits for the queries in hand, and for TCP clients to leave.
@@ -56,9 +56,8 @@ struct Control {
     /// Whether each pool has a backend that answers.
     readiness: BTreeMap<String, bool>,
     obstacle: Option<String>,
-    takes_over: bool,
+    lineage: Lineage,
     next_round: Instant,
-    failed_upgrade: Option<String>,
 }
 
 impl SocketTier for Dns {
@@ -70,13 +69,12 @@ impl SocketTier for Dns {
             offers: Offers::default(),
             drains: Drains::default(),
             databases: Databases::default(),
-            takes_over: inherited.is_some(),
+            lineage: Lineage::new(inherited.is_some()),
             listeners: Listeners::new(inherited.unwrap_or_default()),
             work: Work::default(),
             readiness: BTreeMap::new(),
             obstacle: None,
             next_round: Instant::now(),
-            failed_upgrade: None,
         })))
     }
 
@@ -90,14 +88,10 @@ impl SocketTier for Dns {
         predecessor: Option<&Predecessor>,
     ) -> Result<Successor> {
         let control = &mut *self.0.borrow_mut();
-        let outcome = Successor::start(installed, predecessor, control.listeners.sockets());
-        match &outcome {
-            Ok(_) => control.wind_down(),
-            Err(error) => {
-                (control.takes_over, control.failed_upgrade) = (true, Some(format!("{error:#}")));
-            }
-        }
-        outcome
+        let sockets = control.listeners.sockets();
+        let successor = control.lineage.hand_over(installed, predecessor, sockets)?;
+        control.wind_down();
+        Ok(successor)
     }
 
     async fn stop(&self) {

@@ -12,7 +12,7 @@ use crate::{
 impl Control {
     pub(super) fn describe(&self, status: &mut Status) {
         status.warnings.extend(self.databases.faults());
-        status.failed_upgrade = self.failed_upgrade.clone().unwrap_or_default();
+        self.lineage.describe(status);
         let servers = self.desks.iter().map(|(name, desk)| self.describe_server(name, desk));
         status.dns = Some(DnsStatus { servers: servers.collect() });
         for pool in &mut status.pools {

@@ -1,11 +1,6 @@
 //! How the daemon drives the DNS tier.
 
-use std::{
-    collections::BTreeSet,
-    net::IpAddr,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::time::sleep_until;
@@ -14,8 +9,7 @@ use super::Dns;
 use crate::{
     api::proto::{Explanation, Status},
     config::{Config, Role},
-    daemon::{Pools, Reach, Refusal, Tier},
-    health::{Direct, Route},
+    daemon::{Pools, Refusal, Tier},
 };
 
 /// Latency, drains and files are looked at this often,
@@ -23,30 +17,12 @@ const ROUND: Duration = Duration::from_secs(1);
 /// and this often while queries may be waiting for a new pool.
 const WARMING_ROUND: Duration = Duration::from_millis(20);
 
-impl Reach for Dns {
-    fn can_send_to(&self, _: IpAddr) -> bool {
-        false
-    }
-
-    fn is_this_host(&self, _: IpAddr) -> bool {
-        false
-    }
-
-    fn is_pending(&self, _: IpAddr) -> bool {
-        false
-    }
-}
-
 impl Tier for Dns {
     const ROLE: Role = Role::Dns;
     type Event = ();
 
-    fn route(&self) -> Arc<dyn Route> {
-        Arc::new(Direct)
-    }
-
     fn takes_over(&self) -> bool {
-        self.0.borrow().takes_over
+        self.0.borrow().lineage.takes_over()
     }
 
     fn admit(&self, config: &Config) -> Result<()> {
@@ -59,10 +35,6 @@ impl Tier for Dns {
         self.0.borrow_mut().next_config = Some(config.clone());
     }
 
-    fn survey(&mut self, _: &mut Pools) {}
-
-    fn catch_up(&mut self, _: &mut Pools, _: Duration) {}
-
     /// The first one opens the sockets, since nothing after it can make a start fail.
     fn apply(&mut self, pools: &Pools) -> Result<()> {
         let (control, now) = (&mut *self.0.borrow_mut(), Instant::now());
@@ -74,12 +46,6 @@ impl Tier for Dns {
         control.judge_readiness(pools);
         Ok(())
     }
-
-    fn start(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    fn announce(&mut self, _: BTreeSet<String>) {}
 
     async fn next_event(&mut self) {
         let due = self.0.borrow().next_round;
@@ -106,10 +72,5 @@ impl Tier for Dns {
         let advice =
             "`explain` follows a packet, and this is the DNS tier; use `dig +subnet=CLIENT`";
         Err(Refusal::Invalid(advice.into()))
-    }
-
-    /// `SocketTier::stop` follows, which can wait for queries.
-    fn detach(self) -> Result<()> {
-        Ok(())
     }
 }

@@ -20,7 +20,7 @@ use crate::{
         live::{Entrance, Shared, Site},
         serve::{Door, Worker},
     },
-    socket_tier::sockets::{BACKLOG, bind, check_free, refusal},
+    socket_tier::sockets::{BACKLOG, bind, by_address, check_free, refusal},
 };
 
 /// Sockets that no site has yet.
@@ -42,12 +42,7 @@ struct Listening {
 
 impl Listeners {
     pub fn new(shared: Arc<Shared>, worker_count: usize, sockets: Vec<OwnedFd>) -> Self {
-        let mut inherited = Bound::new();
-        for socket in sockets.into_iter().map(TcpListener::from) {
-            if let Ok(address) = socket.local_addr() {
-                inherited.entry(address).or_default().push(socket.into());
-            }
-        }
+        let inherited = by_address(sockets, |socket| Arc::new(socket.into()));
         Self { shared, worker_count, workers: Vec::new(), inherited, listening: BTreeMap::new() }
     }
 

@@ -32,7 +32,7 @@ use super::live::{Phase, Shared, Site};
 use crate::{
     config::Config,
     daemon::{Installed, Pools},
-    socket_tier::{Predecessor, SocketTier, Successor},
+    socket_tier::{Lineage, Predecessor, SocketTier, Successor},
 };
 
 const IDLE_POLL: Duration = Duration::from_millis(10);
@@ -50,12 +50,11 @@ struct Control {
     pools: LivePools,
     followers: Followers,
     listeners: Listeners,
-    takes_over: bool,
+    lineage: Lineage,
     last_event: Instant,
     last_round: Instant,
     next_count: Instant,
     file_fault: Option<String>,
-    failed_upgrade: Option<String>,
 }
 
 impl SocketTier for Proxy {
@@ -68,7 +67,7 @@ impl SocketTier for Proxy {
             sites: BTreeMap::new(),
             pools: LivePools::new(workers(config)),
             followers: Followers::default(),
-            takes_over: inherited.is_some(),
+            lineage: Lineage::new(inherited.is_some()),
             listeners: Listeners::new(
                 shared.clone(),
                 workers(config),
@@ -78,7 +77,6 @@ impl SocketTier for Proxy {
             last_round: Instant::now(),
             next_count: Instant::now(),
             file_fault: None,
-            failed_upgrade: None,
             shared,
         })))
     }
@@ -93,14 +91,10 @@ impl SocketTier for Proxy {
         predecessor: Option<&Predecessor>,
     ) -> Result<Successor> {
         let control = &mut *self.0.borrow_mut();
-        let outcome = Successor::start(installed, predecessor, control.listeners.sockets());
-        match &outcome {
-            Ok(_) => control.wind_down(Phase::Retiring),
-            Err(error) => {
-                (control.takes_over, control.failed_upgrade) = (true, Some(format!("{error:#}")));
-            }
-        }
-        outcome
+        let sockets = control.listeners.sockets();
+        let successor = control.lineage.hand_over(installed, predecessor, sockets)?;
+        control.wind_down(Phase::Retiring);
+        Ok(successor)
     }
 
     async fn stop(&self) {

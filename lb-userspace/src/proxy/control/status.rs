@@ -13,7 +13,7 @@ impl Control {
         status.warnings.extend(self.file_fault.clone());
         status.pools.iter_mut().for_each(|pool| self.describe_pool(pool));
         status.flows = status.pools.iter().flat_map(|pool| &pool.backends).map(|it| it.flows).sum();
-        status.failed_upgrade = self.failed_upgrade.clone().unwrap_or_default();
+        self.lineage.describe(status);
         status.proxy = Some(ProxyStatus {
             workers: super::workers(&self.config) as u32,
             connections: self.shared.connections.get(),

@@ -1,9 +1,7 @@
 //! How the daemon drives the proxy.
 
 use std::{
-    collections::BTreeSet,
-    net::IpAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
@@ -14,8 +12,7 @@ use super::Proxy;
 use crate::{
     api::proto::{Explanation, Status},
     config::{Config, Role},
-    daemon::{Pools, Reach, Refusal, Tier},
-    health::{Direct, Route},
+    daemon::{Pools, Refusal, Tier},
 };
 
 /// Latency, counts and files are looked at this often.
@@ -25,30 +22,12 @@ const DRAIN_ROUND: Duration = Duration::from_millis(50);
 /// So that a stream of failures cannot keep the daemon busy.
 const REST: Duration = Duration::from_millis(10);
 
-impl Reach for Proxy {
-    fn can_send_to(&self, _: IpAddr) -> bool {
-        false
-    }
-
-    fn is_this_host(&self, _: IpAddr) -> bool {
-        false
-    }
-
-    fn is_pending(&self, _: IpAddr) -> bool {
-        false
-    }
-}
-
 impl Tier for Proxy {
     const ROLE: Role = Role::Proxy;
     type Event = ();
 
-    fn route(&self) -> Arc<dyn Route> {
-        Arc::new(Direct)
-    }
-
     fn takes_over(&self) -> bool {
-        self.0.borrow().takes_over
+        self.0.borrow().lineage.takes_over()
     }
 
     fn admit(&self, config: &Config) -> Result<()> {
@@ -67,7 +46,7 @@ impl Tier for Proxy {
 
     fn catch_up(&mut self, pools: &mut Pools, patience: Duration) {
         let control = &mut *self.0.borrow_mut();
-        if control.takes_over && !control.listeners.is_open() {
+        if control.lineage.takes_over() && !control.listeners.is_open() {
             control.followers.wait(patience);
         }
         control.followers.feed(pools);
@@ -90,13 +69,11 @@ impl Tier for Proxy {
     fn start(&mut self) -> Result<()> {
         let control = &mut *self.0.borrow_mut();
         // The process that serves now knows those pools' backends, and this one would not.
-        if control.takes_over && !control.listeners.is_open() {
+        if control.lineage.takes_over() && !control.listeners.is_open() {
             control.followers.check_all_heard()?;
         }
         control.listeners.open()
     }
-
-    fn announce(&mut self, _: BTreeSet<String>) {}
 
     fn set_withdrawn(&mut self, withdrawn: bool) {
         self.0.borrow().shared.withdrawn.store(withdrawn, Relaxed);
@@ -140,10 +117,5 @@ impl Tier for Proxy {
 
     fn explain(&self, _: &str, _: &str, _: &Pools) -> Result<Explanation, Refusal> {
         Err(Refusal::Invalid("`explain` follows a packet, and this is the proxy".into()))
-    }
-
-    /// `SocketTier::stop` follows, which can wait for requests.
-    fn detach(self) -> Result<()> {
-        Ok(())
     }
 }
