@@ -26,6 +26,9 @@ fn one_key_has_one_backend() {
         assert_eq!(first, (0..20).map(port).collect::<Vec<_>>());
         assert_eq!(BTreeSet::from_iter(first).len(), 3);
     }
+    for key in 0..20 {
+        assert_eq!(rig.get(&format!("/a:{key}")).port(), rig.get(&format!("/a%3a{key}")).port());
+    }
 }
 
 #[test]

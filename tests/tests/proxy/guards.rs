@@ -183,3 +183,10 @@ fn the_hook_decides_before_the_backend_hears() {
         rig.curl(&format!("-H 'x-app: forged' {URL}/lax")).seen()["headers"]["x-app"].is_null()
     );
 }
+
+#[test]
+fn a_limit_by_path_counts_every_spelling_of_it() {
+    let rig = Rig::web(1, r#"rate_limit = { requests = 1, per = "1h", by = "path" }"#, "");
+    let paths = ["/a:b@c", "/a%3Ab@c", "/%61%3ab%40c", "/a%253Ab@c"];
+    assert_eq!(paths.map(|path| rig.get(path).status), [200, 429, 429, 200]);
+}

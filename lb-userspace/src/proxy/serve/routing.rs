@@ -63,7 +63,7 @@ impl<'a> KeyValue<'a> {
         let header = |name| head.headers.get(name).map(|value| value.as_bytes().into());
         let bytes = match key {
             Key::Client => None,
-            Key::Path => Some(head.uri.path().as_bytes().into()),
+            Key::Path => Some(percent_decode_str(head.uri.path()).into()),
             Key::User => header(&FORWARDED_USER),
             Key::Header(name) => header(name),
             Key::Cookie(name) => headers::cookie(&head.headers, name).map(Cow::from),
