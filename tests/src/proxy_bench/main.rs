@@ -20,10 +20,10 @@ struct Options {
     #[arg(long, default_value = "")]
     rows: String,
     /// How many turns each proxy gets at each row; the medians are shown
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// The length of a turn
-    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=30))]
+    /// The length of a turn. In a shorter one, opening the connections decides the p99
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=30))]
     seconds: u8,
 }
 
@@ -35,9 +35,9 @@ fn main() {
     let turn = Duration::from_secs(options.seconds.into());
 
     println!(
-        "| Row | Proxy | Requests/s | CPU us/request | p99 ms | Against the best peer: rate, CPU |"
+        "| Row | Proxy | Requests/s | CPU us/request | p99 ms | Load core busy | Against the best peer: rate, CPU |"
     );
-    println!("|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|");
     for row in ROWS.iter().filter(|row| row.name.contains(&options.rows)) {
         let mut turns = vec![Vec::new(); contenders.len()];
         for round in 0..usize::from(options.rounds) {
@@ -51,10 +51,13 @@ fn main() {
         let rate = peers.iter().map(|peer| ours.rate / peer.rate).fold(f64::MAX, f64::min);
         let cpu = peers.iter().map(|peer| peer.cpu / ours.cpu).fold(f64::MAX, f64::min);
         let mut lead = (row.name, format!("{rate:.2}x, {cpu:.2}x"));
-        for (Contender { name, .. }, Measure { rate, cpu, p99 }) in contenders.iter().zip(&medians)
+        for (Contender { name, .. }, Measure { rate, cpu, p99, load }) in
+            contenders.iter().zip(&medians)
         {
             let (row, ratios) = std::mem::take(&mut lead);
-            println!("| {row} | {name} | {rate:.0} | {cpu:.1} | {p99:.2} | {ratios} |");
+            println!(
+                "| {row} | {name} | {rate:.0} | {cpu:.1} | {p99:.2} | {load:.0}% | {ratios} |"
+            );
         }
     }
     let peaks = contenders.iter().map(|it| format!("{} {} MiB", it.name, it.peak_memory() >> 20));
