@@ -15,7 +15,7 @@ use super::{Options, output, run::begin};
 use crate::{
     api::{self, SocketFile},
     config::{Desired, Rebased, Source},
-    daemon::{self, Daemon, Exit, Installed, Signals},
+    daemon::{self, Daemon, Exit, Signals},
     socket_tier::{Predecessor, SocketTier, Successor},
     store::{self, Store},
 };

@@ -9,6 +9,7 @@
 //! a thread and a runtime of its own, on which it `serve`s clients and keeps its own connections
 //! to backends in `upstream`. So a request never changes thread.
 
+mod clock;
 mod control;
 mod guard;
 mod io;

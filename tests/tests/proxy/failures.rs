@@ -115,3 +115,27 @@ fn a_quiet_grpc_call_ends_by_the_stream_timeout_unless_its_route_has_a_timeout()
     let rig = Rig::web(1, "timeout = \"200ms\"", UNCHECKED);
     assert_eq!(rig.raw(call).status, 504);
 }
+
+#[test]
+fn a_pool_that_only_fails_still_answers_every_request() {
+    let rig = Rig::web(2, "", UNCHECKED);
+    rig.apps.iter().for_each(|app| app.status.set(503));
+    for version in ["--h1", "--h1 -m 8", "-m 8"] {
+        let report = rig.host.sh(&format!("h2load {version} -n 400 -c 8 {URL}/"));
+        assert!(report.contains("400 done") && report.contains("400 5xx"), "{report}");
+    }
+}
+
+#[test]
+fn a_stream_that_its_backend_cuts_counts_against_it_and_one_that_its_client_ends_does_not() {
+    let mut rig = Rig::web(1, "", UNCHECKED);
+    let watch = "grpcurl -plaintext 127.0.0.1:8080 grpc.health.v1.Health/Watch";
+    rig.host.spawn_sh("left", watch).wait_for_log("SERVING");
+    rig.host.wait_for_status("its streams have ended", |it| it.0["flows"] == 0);
+    assert_eq!(rig.host.status().0["pools"][0]["requests"]["errors"], 0);
+
+    let mut watching = rig.host.spawn_sh("watch", watch);
+    watching.wait_for_log("SERVING");
+    rig.apps.clear();
+    wait_until("it is blamed", || rig.host.lodestone("status").contains("was cut short"));
+}

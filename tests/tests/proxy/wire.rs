@@ -1,9 +1,10 @@
 //! Exactly what goes to an HTTP/1.1 backend, and what becomes of each way in which it can answer.
 
 use std::{
+    fs,
     io::{Read, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
-    thread::sleep,
+    thread::{self, sleep},
     time::Duration,
 };
 
@@ -156,4 +157,114 @@ fn a_client_that_leaves_frees_its_backend() {
     read_until(&mut server, "\r\n\r\n");
     drop(client);
     assert_eq!(read_to_close(&mut server), "");
+}
+
+#[test]
+fn responses_that_are_cut_short_eject_their_backend() {
+    let settings = "check = \"none\"\nscheduler = \"round-robin\"\nhttp.eject_after = 2";
+    let rig = Rig::start(1, &config(TO_WEB, &pool("web", &[9001, 9002], settings)));
+    let backend = rig.host.listen((Ipv4Addr::LOCALHOST, 9002).into());
+    backend.set_nonblocking(true).unwrap();
+    let serve = |request: &str, reply: &str| {
+        assert_eq!(rig.get("/").port(), 9001);
+        let mut client = rig.send(request);
+        let mut server = accept(&backend);
+        read_until(&mut server, "\r\n\r\n");
+        write(&mut server, reply);
+        read_until(&mut client, "ok");
+        (client, server)
+    };
+    let cut = || {
+        let (mut client, server) = serve(GET, &OK.replace(": 2", ": 9"));
+        drop(server);
+        read_to_close(&mut client);
+    };
+    cut();
+    serve(GET, &OK.replace("OK\r\n", "OK\r\nconnection: close\r\n"));
+    cut();
+    let upload = "PUT / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n";
+    let (mut client, mut server) = serve(upload, &OK.replace(": 2", ": 9"));
+    write(&mut client, "no size\r\n");
+    read_to_close(&mut server);
+    assert_eq!(rig.host.status().0["pools"][0]["requests"]["errors"], 2, "the client's own fault");
+    assert!(!rig.host.lodestone("status").contains("ejected"), "a whole one came in between");
+
+    cut();
+    rig.host.wait_for_state("web", "127.0.0.1:9002", "down");
+    assert!(rig.host.lodestone("status").contains("its response was cut short"));
+}
+
+/// Text that shows any byte that is lost, repeated or out of place.
+fn counting(bytes: usize) -> String {
+    (0..bytes / 8).map(|number| format!("{number:07},")).collect()
+}
+
+#[test]
+fn spliced_bodies_keep_their_order_and_reach_only_their_own_client() {
+    let (rig, backend) = start();
+    let body = counting(6 << 20);
+    let whole = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+    let mut chunked = String::from("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n");
+    let mut rest = &body[..];
+    for size in [1_000_001, 1, 70_000, 20_000].into_iter().cycle() {
+        let (chunk, after) = rest.split_at(size.min(rest.len()));
+        (chunked, rest) = (chunked + &format!("{:x}\r\n{chunk}\r\n", chunk.len()), after);
+        if chunk.is_empty() {
+            break;
+        }
+    }
+
+    let pipe_ends = || {
+        let files = fs::read_dir(format!("/proc/{}/fd", rig.proxy.id())).unwrap();
+        let targets = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
+        targets.filter(|target| target.to_string_lossy().starts_with("pipe:")).count()
+    };
+    let before = pipe_ends();
+
+    // This one leaves with bytes in its pipes.
+    let leaving = rig.send(GET);
+    let mut server = accept(&backend);
+    read_until(&mut server, "\r\n\r\n");
+    write(&mut server, &format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", 1 << 30));
+    server.set_write_timeout(Some(Duration::from_millis(100))).unwrap();
+    while server.write_all(&[b'!'; 1 << 16]).is_ok() {}
+    drop((leaving, server));
+
+    let fetch = format!("curl -sSf -o 1 {URL}/ -o 2 {URL}/ -o 3 {URL}/");
+    let mut curl = rig.host.spawn_sh("curl", &fetch);
+    let mut server = accept(&backend);
+    for reply in [&whole, &chunked, &whole] {
+        read_until(&mut server, "\r\n\r\n");
+        write(&mut server, reply);
+    }
+    assert!(curl.wait().success());
+    rig.host.write("body", &body);
+    rig.host.sh("cmp 1 body && cmp 2 body && cmp 3 body");
+    assert!(pipe_ends() > before, "nothing was spliced");
+}
+
+#[test]
+fn short_responses_wait_for_a_client_that_is_behind() {
+    let (rig, backend) = start();
+    let mut client = rig.send(GET);
+    let mut server = accept(&backend);
+    read_until(&mut server, "\r\n\r\n");
+    write(&mut server, OK);
+    assert_eq!(Reply::read(&mut client).body, "ok");
+
+    // The backend answers one request at a time, until the proxy has no room to ask for more.
+    const REQUESTS: usize = 400;
+    let body = counting(3000);
+    let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+    write(&mut client, &GET.repeat(REQUESTS));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in 0..REQUESTS {
+                read_until(&mut server, "\r\n\r\n");
+                write(&mut server, &reply);
+            }
+        });
+        sleep(Duration::from_millis(500));
+        (0..REQUESTS).for_each(|_| assert_eq!(Reply::read(&mut client).body, body));
+    });
 }

@@ -186,7 +186,7 @@ impl LivePools {
     }
 
     fn target(&self, pool: &str, backend: Arc<Backend>, origin: Option<&BackendAddress>) -> Target {
-        let Dialling { settings, port, connector, .. } = &self.configured[pool];
+        let Dialling { pool: live, settings, port, connector } = &self.configured[pool];
         let endpoint = backend.endpoint;
         let address = SocketAddr::new(endpoint.ip, endpoint.port.unwrap_or(*port));
         let name = match origin {
@@ -201,6 +201,7 @@ impl LivePools {
         let expected = expected.and_then(|name| ServerName::try_from(name.clone()).ok());
         let tag = hmac::sign(&self.cookie_key, format!("{pool} {endpoint}").as_bytes());
         Target {
+            pool: Arc::downgrade(live),
             backend,
             address,
             authority: authority.parse().expect("the config checks names"),
@@ -211,9 +212,10 @@ impl LivePools {
 }
 
 fn is_same(one: &Target, other: &Target) -> bool {
-    let [one, other] = [one, other].map(|Target { backend, address, authority, tls, token }| {
-        let tls = tls.as_ref().map(|(connector, name)| (Arc::as_ptr(connector), name));
-        (Arc::as_ptr(backend), address, authority, tls, token)
-    });
+    let [one, other] =
+        [one, other].map(|Target { backend, address, authority, tls, token, .. }| {
+            let tls = tls.as_ref().map(|(connector, name)| (Arc::as_ptr(connector), name));
+            (Arc::as_ptr(backend), address, authority, tls, token)
+        });
     one == other
 }

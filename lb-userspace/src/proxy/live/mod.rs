@@ -8,7 +8,7 @@ mod site;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 pub use counters::{Counter, Gauge, Responses, SiteCounters};
-pub use pool::{Backend, Pool, Target, View};
+pub use pool::{Backend, Pool, Streak, Target, View};
 pub use rejection::Rejection;
 pub use site::{Destination, Entrance, HeaderChange, Route, Site};
 use tokio::sync::{Notify, watch};

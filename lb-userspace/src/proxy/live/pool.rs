@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     net::SocketAddr,
     sync::{
-        Arc, Mutex, OnceLock,
+        Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
@@ -54,6 +54,7 @@ pub struct View {
 
 /// One way to dial one backend. Connections are kept for as long as it does not change.
 pub struct Target {
+    pub pool: Weak<Pool>,
     pub backend: Arc<Backend>,
     pub address: SocketAddr,
     /// Its name if it has one, for requests to a URL.
@@ -73,11 +74,17 @@ pub struct Backend {
     pub responses: Responses,
     pub errors: Counter,
     pub last_error: Mutex<String>,
-    failures_in_a_row: AtomicU32,
+    pub heads: Streak,
+    /// Apart from `heads`, since a good head comes before every body that is cut short.
+    pub bodies: Streak,
     suspect: AtomicBool,
     timed_requests: Counter,
     timed_micros: Counter,
 }
+
+/// Failures in a row.
+#[derive(Default)]
+pub struct Streak(AtomicU32);
 
 impl Pool {
     pub fn new(view: View) -> Self {
@@ -112,26 +119,16 @@ impl Backend {
             responses: Responses::default(),
             errors: Counter::default(),
             last_error: Mutex::default(),
-            failures_in_a_row: AtomicU32::default(),
+            heads: Streak::default(),
+            bodies: Streak::default(),
             suspect: AtomicBool::default(),
             timed_requests: Counter::default(),
             timed_micros: Counter::default(),
         }
     }
 
-    pub fn succeed(&self) {
-        // Reading first leaves the cache line shared between the workers.
-        if self.failures_in_a_row.load(Relaxed) > 0 {
-            self.failures_in_a_row.store(0, Relaxed);
-        }
-    }
-
-    /// Returns whether this failure makes it a suspect.
-    pub fn fail(&self, eject_after: u32) -> bool {
-        if self.failures_in_a_row.fetch_add(1, Relaxed) + 1 < eject_after {
-            return false;
-        }
-        self.failures_in_a_row.store(0, Relaxed);
+    /// Returns whether that is news.
+    pub fn suspect(&self) -> bool {
         !self.suspect.swap(true, Relaxed)
     }
 
@@ -148,5 +145,23 @@ impl Backend {
     pub fn take_latency(&self) -> Option<Duration> {
         let requests = self.timed_requests.take();
         (requests > 0).then(|| Duration::from_micros(self.timed_micros.take() / requests))
+    }
+}
+
+impl Streak {
+    pub fn succeed(&self) {
+        // Reading first leaves the cache line shared between the workers.
+        if self.0.load(Relaxed) > 0 {
+            self.0.store(0, Relaxed);
+        }
+    }
+
+    /// Returns whether this failure makes `most`, and then starts again.
+    pub fn fail(&self, most: u32) -> bool {
+        let is_enough = self.0.fetch_add(1, Relaxed) + 1 >= most;
+        if is_enough {
+            self.0.store(0, Relaxed);
+        }
+        is_enough
     }
 }

@@ -10,11 +10,11 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::{
     config::http::ClientLimits,
-    proxy::{io::Observer, live::Rejection},
+    proxy::{clock, io::Observer, live::Rejection},
 };
 
 const NEVER: u64 = u64::MAX;
@@ -23,7 +23,7 @@ const PREFACE_BYTES: u64 = 24 + 9;
 
 /// Only one thread uses it, but hyper wants a stream that it can upgrade to be `Send`.
 pub struct Activity {
-    opened: Instant,
+    opened: Duration,
     /// In HTTP/2 bytes may be mere pings, so only requests and their bodies count as progress.
     counts_bytes: AtomicBool,
     /// What is still to come of the HTTP/2 preface, which is timed as a head.
@@ -48,7 +48,7 @@ pub struct Wait {
 impl Activity {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
-            opened: Instant::now(),
+            opened: clock::coarse(),
             counts_bytes: AtomicBool::new(true),
             preface_left: AtomicU64::new(0),
             requests: AtomicU64::new(0),
@@ -104,7 +104,7 @@ impl Activity {
     }
 
     fn now(&self) -> u64 {
-        self.opened.elapsed().as_millis() as u64
+        (clock::coarse() - self.opened).as_millis() as u64
     }
 }
 

@@ -10,7 +10,10 @@ use std::{
 use hyper::header::HeaderValue;
 
 use super::{Worker, activity::Activity};
-use crate::proxy::live::{Entrance, Rejection, Site};
+use crate::proxy::{
+    io::Pipes,
+    live::{Entrance, Rejection, Site},
+};
 
 /// The `Rc` spares requests a count that all the workers share.
 type HeldSite = Rc<Arc<Site>>;
@@ -24,6 +27,8 @@ pub struct Client {
     pub activity: Arc<Activity>,
     /// Who the client's certificate says that it is.
     pub identity: OnceCell<HeaderValue>,
+    /// Only in HTTP/1.1 without TLS, where a body goes out as it came in.
+    pub pipes: OnceCell<Arc<Pipes>>,
     /// It is to be closed, once that fails no request.
     pub is_leaving: Cell<bool>,
     site: RefCell<HeldSite>,
@@ -45,6 +50,7 @@ impl Client {
             peer_text: peer.to_string().try_into().expect("an address is plain text"),
             activity: Activity::new(),
             identity: OnceCell::new(),
+            pipes: OnceCell::new(),
             is_leaving: Cell::new(false),
             site: RefCell::new(Rc::new(site)),
         }))

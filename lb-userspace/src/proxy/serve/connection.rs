@@ -1,8 +1,14 @@
 //! A client's connection: TLS, the choice of protocol, and its end.
 
-use std::{future::poll_fn, io, pin::Pin, rc::Rc, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::Poll,
+    time::Duration,
+};
 
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use hyper::{
     header::HeaderValue,
     server::conn::{http1, http2},
@@ -15,6 +21,7 @@ use rustls::{
     pki_types::CertificateDer,
     server::{Accepted, Acceptor},
 };
+use socket2::SockRef;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -22,9 +29,9 @@ use tokio::{
 };
 use tokio_rustls::server::StartHandshake;
 
-use super::{client::Client, exchange, tunnel};
+use super::{alarm::when_woken, client::Client, exchange, tunnel};
 use crate::proxy::{
-    io::{Observed, Stream, ThisWorker},
+    io::{BATCH_BYTES, Batched, Observed, Socket, Stream, ThisWorker},
     live::{Phase, Rejection, Site},
 };
 
@@ -74,7 +81,13 @@ async fn open(
     let mut start = [0; 3];
     let length = tcp.peek(&mut start).await.ok().filter(|length| *length > 0).ok_or(None)?;
     if site.tls.is_none() && site.passthrough.is_empty() {
-        return Ok(Opened::Http { stream: Box::new(tcp), is_http2: &start[..length] == b"PRI" });
+        let is_http2 = &start[..length] == b"PRI";
+        let pipes = (!is_http2).then(|| client.pipes.get_or_init(Default::default).clone());
+        if pipes.is_some() {
+            // Spliced bytes are sent while they are in the cache, and a slow client pins few pages.
+            SockRef::from(&tcp).set_tcp_notsent_lowat(BUFFERED_BYTES as u32).map_err(|_| None)?;
+        }
+        return Ok(Opened::Http { stream: Box::new(Socket::new(tcp, pipes)), is_http2 });
     }
     let (hello, bytes) = read_hello(&mut tcp).await.map_err(|_| Rejection::TlsHandshake)?;
     let rule = site.settings.passthrough.iter().position(|rule| {
@@ -85,9 +98,10 @@ async fn open(
         return Ok(Opened::Passthrough(tcp, rule, bytes));
     }
     let config = site.tls.clone().ok_or(Rejection::NoRoute)?;
-    let handshake = StartHandshake::from_parts(hello, tcp).into_stream(config);
-    let tls = handshake.await.map_err(|_| Rejection::TlsHandshake)?;
-    let session = tls.get_ref().1;
+    let handshake = StartHandshake::from_parts(hello, Socket::new(tcp, None)).into_stream(config);
+    let mut tls = handshake.await.map_err(|_| Rejection::TlsHandshake)?;
+    let session = tls.get_mut().1;
+    session.set_buffer_limit(Some(BATCH_BYTES));
     if let Some([certificate, ..]) = session.peer_certificates() {
         client.identity.get_or_init(|| identity(certificate));
     }
@@ -134,27 +148,33 @@ fn identity(certificate: &CertificateDer) -> HeaderValue {
 
 async fn speak_http(client: &Rc<Client>, stream: Stream, is_http2: bool) -> Option<Rejection> {
     let header_bytes = client.site().settings.limits.header_bytes;
-    let io = TokioIo::new(Observed(stream, client.activity.clone()));
+    let activity = client.activity.clone();
     let served = client.clone();
-    let service = service_fn(move |request| exchange::answer(served.clone(), request));
+    let answer = move |request| exchange::answer(served.clone(), request);
     if is_http2 {
         client.activity.begin_http2();
+        let batched = Batched::new(stream);
+        // It is large, and would be copied several times on its way into a task.
+        let service = service_fn(move |request| Box::pin(answer(request)));
         let connection = http2::Builder::new(ThisWorker)
             .max_concurrent_streams(STREAMS)
             .max_send_buf_size(BUFFERED_BYTES)
             .max_header_list_size(header_bytes as u32)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .serve_connection(io, service);
-        drive(client, Box::pin(connection), http2::Connection::graceful_shutdown, true).await
+            .serve_connection(TokioIo::new(Observed(batched.clone(), activity)), service);
+        drive(client, Box::pin(connection), http2::Connection::graceful_shutdown, Some(batched))
+            .await
     } else {
         let connection = http1::Builder::new()
+            // Flattening would copy the stand-ins of spliced bytes.
+            .writev(true)
             .header_read_timeout(None)
             .max_header_size(header_bytes)
             .max_buf_size(BUFFERED_BYTES.max(header_bytes))
-            .serve_connection(io, service)
+            .serve_connection(TokioIo::new(Observed(stream, activity)), service_fn(answer))
             .with_upgrades();
-        drive(client, Box::pin(connection), |it| it.graceful_shutdown(), false).await
+        drive(client, Box::pin(connection), |it| it.graceful_shutdown(), None).await
     }
 }
 
@@ -164,7 +184,7 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
     client: &Client,
     mut connection: Pin<Box<C>>,
     say_goodbye: impl Fn(Pin<&mut C>),
-    is_http2: bool,
+    http2: Option<Batched>,
 ) -> Option<Rejection> {
     let must_close = std::cell::Cell::new(false);
     let limits = client.site().settings.limits;
@@ -189,19 +209,27 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
         must_close.set(true);
         std::future::pending().await
     };
-    // This polls them only when they are woken, and not for each request.
-    let mut watchers =
-        FuturesUnordered::from_iter([overdue.left_future(), dismissal.right_future()]);
+    let mut watchers = pin!(when_woken(Box::pin(async {
+        tokio::select! {
+            fault = overdue => fault,
+            never = dismissal => never,
+        }
+    })));
     let mut has_said_goodbye = false;
     poll_fn(|context| {
-        if let Poll::Ready(Some(fault)) = watchers.poll_next_unpin(context) {
+        if let Poll::Ready(fault) = watchers.as_mut().poll(context) {
             return Poll::Ready(fault);
         }
         let mut polled = connection.as_mut().poll(context);
-        let is_due = must_close.get() || is_http2 && client.is_leaving.get();
+        let is_due = must_close.get() || http2.is_some() && client.is_leaving.get();
         if polled.is_pending() && is_due && !std::mem::replace(&mut has_said_goodbye, true) {
             say_goodbye(connection.as_mut());
             polled = connection.as_mut().poll(context);
+        }
+        if let (Poll::Pending, Some(batched)) = (&polled, &http2)
+            && let Poll::Ready(Err(_)) = batched.poll_send(context)
+        {
+            return Poll::Ready(None);
         }
         polled.map(|outcome| match outcome {
             Err(error) if error.is_parse_too_large() => Some(Rejection::HeadersTooLarge),

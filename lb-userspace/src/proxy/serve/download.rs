@@ -3,17 +3,19 @@
 use std::{
     io,
     pin::Pin,
+    rc::Rc,
     task::{Context, Poll},
 };
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
-use super::activity::InFlight;
-use crate::proxy::upstream::{Lease, Relayed};
+use super::{activity::InFlight, client::Client};
+use crate::proxy::upstream::{Lease, Relayed, cause};
 
 pub struct Download {
     pub content: Content,
+    pub client: Rc<Client>,
     pub in_flight: InFlight,
 }
 
@@ -21,7 +23,7 @@ pub enum Content {
     /// The proxy's own answer.
     Own(Bytes),
     /// The backend is busy with the request until this is dropped.
-    Relayed { body: Relayed, _lease: Lease },
+    Relayed { body: Relayed, lease: Lease },
 }
 
 impl Body for Download {
@@ -29,16 +31,28 @@ impl Body for Download {
     type Error = io::Error;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let polled = match &mut self.content {
+        let Self { content, client, in_flight } = self.get_mut();
+        let polled = match content {
             Content::Own(text) if text.is_empty() => Poll::Ready(None),
             Content::Own(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text))))),
-            Content::Relayed { body, .. } => Pin::new(body).poll_frame(context),
+            Content::Relayed { body, lease } => {
+                let polled = body.poll_frame(context, client.pipes.get().map(|it| &**it));
+                match &polled {
+                    Poll::Ready(Some(Err(error))) if body.is_at_fault(error) => {
+                        lease.report_cut(&client.worker, &cause(error));
+                    }
+                    Poll::Ready(Some(Err(_))) | Poll::Pending => {}
+                    Poll::Ready(Some(Ok(frame))) if frame.is_data() && !body.is_end_stream() => {}
+                    Poll::Ready(_) => lease.backend().bodies.succeed(),
+                }
+                polled
+            }
         };
         // hyper asks for the next frame once the client has made room for it.
-        let wait = self.in_flight.wait();
+        let wait = in_flight.wait();
         wait.set(polled.is_ready());
         if polled.is_ready() {
             wait.progress();

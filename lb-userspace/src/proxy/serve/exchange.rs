@@ -80,7 +80,8 @@ pub fn answer(
         if client.is_leaving.get() && head.version != Version::HTTP_2 && !goes_on {
             reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
-        Ok(reply.map(|content| Download { content, in_flight }))
+        headers::recycle(head.headers);
+        Ok(reply.map(|content| Download { content, client, in_flight }))
     }
 }
 
@@ -128,6 +129,7 @@ impl Exchange<'_> {
             retries: policy.retries,
             is_grpc: self.facts.is_grpc,
             is_websocket: self.facts.is_websocket,
+            can_splice: client.pipes.get().is_some(),
         };
         let forwarded = call.send().await?;
         let token = forwarded.lease.target().token;
@@ -195,7 +197,7 @@ impl Exchange<'_> {
         let hop = headers::remove_hop(response.headers_mut());
         *response.version_mut() = Version::HTTP_11;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Ok(response.map(|body| Content::Relayed { body, _lease: lease }));
+            return Ok(response.map(|body| Content::Relayed { body, lease }));
         }
         let near = self.head.extensions.remove::<OnUpgrade>();
         let near = near.filter(|_| self.facts.is_websocket && hop.is_websocket);

@@ -1,6 +1,9 @@
 //! The headers that belong to one hop, and those that only the proxy may write.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    cell::Cell,
+    net::{IpAddr, SocketAddr},
+};
 
 use hyper::{
     HeaderMap,
@@ -17,6 +20,13 @@ pub const FORWARDED_USER: HeaderName = HeaderName::from_static("x-forwarded-user
 pub const FORWARDED_CERT: HeaderName = HeaderName::from_static("x-forwarded-client-cert");
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
+/// hyper keeps a response's map for as long as its connection, so a rare large one is not passed on.
+const RECYCLED_CAPACITY: usize = 48;
+
+thread_local! {
+    static SPARE: Cell<Option<HeaderMap>> = const { Cell::new(None) };
+}
+
 /// What a message said about its own hop.
 #[derive(Default)]
 pub struct Hop {
@@ -27,11 +37,25 @@ pub struct Hop {
     pub is_coded: bool,
 }
 
+/// Keeps a request's map for the next response. hyper reads the next request into that
+/// response's, so in HTTP/1.1 none is allocated.
+pub fn recycle(mut headers: HeaderMap) {
+    if headers.capacity() <= RECYCLED_CAPACITY {
+        headers.clear();
+        SPARE.set(Some(headers));
+    }
+}
+
+pub fn empty(capacity: usize) -> HeaderMap {
+    SPARE.take().unwrap_or_else(|| HeaderMap::with_capacity(capacity))
+}
+
 /// Removes the headers of this hop (RFC 9110, 7.6.1), and says what they held.
 pub fn remove_hop(headers: &mut HeaderMap) -> Hop {
     let mut hop = Hop::default();
-    let (mut wants_upgrade, mut named) = (false, Vec::new());
-    for (name, value) in &*headers {
+    let (mut has_own, mut wants_upgrade, mut named) = (false, false, Vec::new());
+    for (name, value) in headers.iter().filter(|(name, _)| is_hop(name.as_str())) {
+        has_own = true;
         let is = |word: &'static str| move |it: &[u8]| it.eq_ignore_ascii_case(word.as_bytes());
         match *name {
             header::CONNECTION => {
@@ -52,19 +76,9 @@ pub fn remove_hop(headers: &mut HeaderMap) -> Hop {
     for name in named.into_iter().chain(hop.is_chunked.then_some(header::CONTENT_LENGTH)) {
         headers.remove(name);
     }
-    remove_where(headers, |name| {
-        matches!(
-            name,
-            "connection"
-                | "keep-alive"
-                | "proxy-authenticate"
-                | "proxy-authorization"
-                | "proxy-connection"
-                | "te"
-                | "transfer-encoding"
-                | "upgrade"
-        )
-    });
+    if has_own {
+        remove_where(headers, is_hop);
+    }
     hop
 }
 
@@ -142,6 +156,20 @@ pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
 
 pub fn tokens(value: &HeaderValue) -> impl DoubleEndedIterator<Item = &[u8]> {
     value.as_bytes().split(|byte| *byte == b',').map(<[u8]>::trim_ascii)
+}
+
+fn is_hop(name: &str) -> bool {
+    matches!(
+        name,
+        "connection"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-connection"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
 }
 
 /// CGI and its heirs give `x_a`, `x.a` and `x-a` one name.

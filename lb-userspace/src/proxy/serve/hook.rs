@@ -43,6 +43,7 @@ pub async fn ask(
         retries: 1,
         is_grpc: false,
         is_websocket: false,
+        can_splice: false,
     };
     match call.send().await.map(|reply| (reply.response.status().as_u16(), reply)) {
         Ok((200..300, reply)) => {

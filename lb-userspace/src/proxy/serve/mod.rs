@@ -1,6 +1,7 @@
 //! A worker's side towards clients: connections, then each request from arrival to response.
 
 mod activity;
+mod alarm;
 mod client;
 mod connection;
 mod download;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncWriteExt, copy_bidirectional_with_sizes},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes},
     net::TcpStream,
     time::timeout,
 };
@@ -16,7 +16,7 @@ use super::client::Client;
 use crate::{
     config::http::Policy,
     proxy::{
-        io::{Duplex, Observed, Stream},
+        io::{Observed, Stream},
         live::{Pool, Rejection},
         upstream::{Choice, Lease, cause},
     },
@@ -49,11 +49,12 @@ pub async fn pass_through(
     hello: Vec<u8>,
 ) -> Option<Rejection> {
     let (worker, hash) = (&client.worker, fastrand::u32(..));
-    let mut lease = match Lease::first(worker, pool, Choice { hash, tokens: &[] }).await {
+    let (mut view, mut tried) = (pool.view.load_full(), Vec::new());
+    let mut lease = match Lease::first(worker, pool, &mut view, Choice { hash, tokens: &[] }).await
+    {
         Ok(lease) => lease,
         Err(fault) => return Some(fault),
     };
-    let (view, mut tried) = (pool.view.load_full(), Vec::new());
     view.budget(worker.number).deposit();
     let mut far = loop {
         let dialled = timeout(view.settings.connect_timeout, lease.link.tcp()).await;
@@ -65,14 +66,18 @@ pub async fn pass_through(
             return Some(Rejection::BackendFailed);
         }
     };
-    lease.backend().succeed();
+    lease.backend().heads.succeed();
     far.write_all(&hello).await.ok()?;
     drop((hello, view));
     copy(client, Observed(near, client.activity.clone()), far).await
 }
 
 /// `near` reports to the client's activity.
-async fn copy(client: &Client, mut near: impl Duplex, mut far: impl Duplex) -> Option<Rejection> {
+async fn copy(
+    client: &Client,
+    mut near: impl AsyncRead + AsyncWrite + Unpin,
+    mut far: impl AsyncRead + AsyncWrite + Unpin,
+) -> Option<Rejection> {
     let (limits, _in_flight) = (client.site().settings.limits, client.activity.begin_request());
     tokio::select! {
         _ = copy_bidirectional_with_sizes(&mut near, &mut far, BUFFER_BYTES, BUFFER_BYTES) => None,

@@ -12,7 +12,7 @@ use std::{
 
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpStream, sync::Mutex, task::spawn_local, time::Instant};
+use tokio::{sync::Mutex, task::spawn_local};
 
 use super::{
     dial::{self, Line},
@@ -20,7 +20,8 @@ use super::{
     upload::Attempt,
 };
 use crate::proxy::{
-    io::{Observed, Stream, ThisWorker},
+    clock,
+    io::{Observed, Socket, Stream, ThisWorker},
     live::Target,
 };
 
@@ -43,7 +44,7 @@ pub struct Connections(RefCell<HashMap<*const Target, Rc<Link>>>);
 pub struct Link {
     pub target: Arc<Target>,
     /// The last used comes last, with the time at which it was.
-    idle: RefCell<Vec<(Box<Connection>, Instant)>>,
+    idle: RefCell<Vec<(Box<Connection>, Duration)>>,
     shared: RefCell<Vec<Rc<Multiplexed>>>,
     /// Requests wait for one HTTP/2 handshake, instead of making one each.
     dialling: Mutex<()>,
@@ -56,7 +57,7 @@ pub struct Multiplexed {
     /// The backend has said that it takes no more streams.
     pub is_spent: Cell<bool>,
     most_streams: Rc<Cell<usize>>,
-    last_used: Cell<Instant>,
+    last_used: Cell<Duration>,
 }
 
 impl Connections {
@@ -89,7 +90,7 @@ impl Link {
         let mut idle = self.idle.borrow_mut();
         let (connection, used) = iter::from_fn(|| idle.pop())
             .find_map(|(mut it, used)| it.is_quiet().then_some((it, used)))?;
-        (is_idempotent || used.elapsed() < SAFE_IDLE_TIME).then_some(connection)
+        (is_idempotent || clock::coarse() - used < SAFE_IDLE_TIME).then_some(connection)
     }
 
     pub async fn connect_http1(&self) -> io::Result<Box<Connection>> {
@@ -101,7 +102,7 @@ impl Link {
         let mut shared = self.shared.borrow_mut();
         shared.retain(|it| !it.is_spent.get() && !it.sender.borrow().is_closed());
         let free = shared.iter().find(|it| Rc::strong_count(it) <= it.most_streams.get())?;
-        free.last_used.set(Instant::now());
+        free.last_used.set(clock::coarse());
         Some(free.clone())
     }
 
@@ -126,14 +127,14 @@ impl Link {
             told.set(connection.current_max_send_streams().min(STREAMS));
             connection.as_mut().poll(context)
         }));
-        let (is_spent, last_used) = (Cell::new(false), Cell::new(Instant::now()));
+        let (is_spent, last_used) = (Cell::new(false), Cell::new(clock::coarse()));
         let shared =
             Rc::new(Multiplexed { sender: sender.into(), is_spent, most_streams, last_used });
         self.shared.borrow_mut().push(shared.clone());
         Ok(shared)
     }
 
-    pub async fn tcp(&self) -> io::Result<Observed<TcpStream, Line>> {
+    pub async fn tcp(&self) -> io::Result<Observed<Socket, Line>> {
         let (tcp, line) = (dial::tcp(self.target.address).await?, Arc::default());
         self.lines.borrow_mut().push(Arc::downgrade(&line));
         Ok(Observed(tcp, line))
@@ -142,7 +143,7 @@ impl Link {
     pub fn put_back(&self, connection: Box<Connection>) {
         let mut idle = self.idle.borrow_mut();
         if idle.len() < MOST_IDLE {
-            idle.push((connection, Instant::now()));
+            idle.push((connection, clock::coarse()));
         }
     }
 
@@ -156,8 +157,8 @@ impl Link {
 
     fn sweep(&self) {
         let backend = &self.target.backend;
-        let oldest = Instant::now().checked_sub(IDLE_TIME);
-        let is_wanted = |used: Instant| backend.takes_new.load(Relaxed) && Some(used) >= oldest;
+        let now = clock::coarse();
+        let is_wanted = |used| backend.takes_new.load(Relaxed) && now - used <= IDLE_TIME;
         self.idle.borrow_mut().retain_mut(|(it, used)| is_wanted(*used) && it.is_quiet());
         (self.shared.borrow_mut())
             .retain(|it| Rc::strong_count(it) > 1 || is_wanted(it.last_used.get()));

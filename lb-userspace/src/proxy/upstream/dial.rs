@@ -17,7 +17,7 @@ use tokio_rustls::TlsConnector;
 
 use crate::{
     config::http::ClientTls,
-    proxy::io::{Duplex, Observer, Stream},
+    proxy::io::{Duplex, Observer, Socket, Stream},
     tls,
 };
 
@@ -47,10 +47,10 @@ impl Connector {
     }
 }
 
-pub async fn tcp(address: std::net::SocketAddr) -> io::Result<TcpStream> {
+pub async fn tcp(address: std::net::SocketAddr) -> io::Result<Socket> {
     let stream = TcpStream::connect(address).await?;
     stream.set_nodelay(true)?;
-    Ok(stream)
+    Ok(Socket::new(stream, None))
 }
 
 impl Line {

@@ -47,6 +47,8 @@ pub struct Call<'a> {
     pub retries: u8,
     pub is_grpc: bool,
     pub is_websocket: bool,
+    /// The client takes a body from pipes.
+    pub can_splice: bool,
 }
 
 pub struct Forwarded {
@@ -65,11 +67,12 @@ enum Failure {
 
 impl Call<'_> {
     pub async fn send(&self) -> Result<Forwarded, Rejection> {
-        let (breaker, settings) = (&self.pool.breaker, self.pool.view.load().settings.breaker);
+        let view = self.pool.view.load_full();
+        let (breaker, settings) = (&self.pool.breaker, view.settings.breaker);
         let permit = settings
             .map(|it| breaker.admit(&it, Instant::now().into()).ok_or(Rejection::BreakerOpen));
         let permit = permit.transpose()?;
-        let outcome = self.send_until_answered().await;
+        let outcome = self.send_until_answered(view).await;
         let Some((settings, permit)) = settings.zip(permit) else { return outcome };
         let failed = match &outcome {
             Ok(forwarded) => is_failure(forwarded.response.status()),
@@ -80,10 +83,9 @@ impl Call<'_> {
         outcome
     }
 
-    async fn send_until_answered(&self) -> Result<Forwarded, Rejection> {
+    async fn send_until_answered(&self, mut view: Arc<View>) -> Result<Forwarded, Rejection> {
         let Self { worker, pool, .. } = *self;
-        let mut lease = Lease::first(worker, pool, self.choice).await?;
-        let mut view = pool.view.load_full();
+        let mut lease = Lease::first(worker, pool, &mut view, self.choice).await?;
         view.budget(worker.number).deposit();
         let mut tried = Vec::new();
         loop {
@@ -125,7 +127,7 @@ impl Call<'_> {
         lease.backend().responses.count(status);
         match is_failure(status) {
             true => lease.fail(self.worker, view),
-            false => lease.backend().succeed(),
+            false => lease.backend().heads.succeed(),
         }
     }
 
@@ -187,7 +189,8 @@ impl Call<'_> {
             let head = (&self.head.method, &*uri, &*headers);
             Exchange::begin(connection, link.clone(), head, self.upload.attempt())
         };
-        let head = self.in_time(began, pin!(exchange.head(&self.head.method))).await;
+        let method = &self.head.method;
+        let head = self.in_time(began, pin!(exchange.head(method, self.can_splice))).await;
         match head.ok_or(Failure::Timeout)? {
             Ok(head) => Ok(head.map(|()| Relayed::Http1(exchange))),
             Err(error) if exchange.has_sent() => Err(Failure::Broken(cause(&error))),

@@ -15,7 +15,7 @@ use crate::{
     config::Endpoint,
     pool::Picked,
     proxy::{
-        live::{Backend, Pool, Rejection, Target, View},
+        live::{Backend, Pool, Rejection, Streak, Target, View},
         serve::Worker,
     },
 };
@@ -38,19 +38,20 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// `view` is renewed while it waits for a backend.
     pub async fn first(
         worker: &Worker,
         pool: &Arc<Pool>,
+        view: &mut Arc<View>,
         choice: Choice<'_>,
     ) -> Result<Self, Rejection> {
         let mut deadline = None;
         loop {
-            let view = pool.view.load();
             let is_usable = |member: &u16| view.picker.schedule().effective_weight(*member) > 0;
             let named = choice.tokens.iter().filter_map(|token| view.by_token.get(token).copied());
             let picked = named.filter(is_usable).map(|member| view.picker.take(member)).next();
             if let Some(picked) = picked.or_else(|| view.picker.pick_by_hash(choice.hash)) {
-                let mut lease = Self::new(worker, &view, picked);
+                let mut lease = Self::new(worker, view, picked);
                 let Some(most) = view.settings.max_requests else { return Ok(lease) };
                 lease.limited = Some(pool.clone());
                 return (pool.in_flight.raise() <= most)
@@ -61,8 +62,8 @@ impl Lease {
             if !pool.warming.load(Relaxed) || Instant::now() >= deadline {
                 return Err(Rejection::NoBackend);
             }
-            drop(view);
             Box::pin(sleep(WARMING_POLL)).await;
+            *view = pool.view.load_full();
         }
     }
 
@@ -104,19 +105,36 @@ impl Lease {
         &self.link.target.backend
     }
 
-    /// Counts towards ejection.
+    /// Counts a 5xx towards ejection.
     pub fn fail(&self, worker: &Worker, view: &View) {
-        if self.backend().fail(view.settings.eject_after) {
+        self.extend(&self.backend().heads, worker, view);
+    }
+
+    /// No response came.
+    pub fn report(&self, worker: &Worker, pool: &Pool, cause: String) {
+        self.note(&self.backend().heads, worker, pool, cause);
+    }
+
+    /// The response ended too early.
+    pub fn report_cut(&self, worker: &Worker, cause: &str) {
+        if let Some(pool) = self.target().pool.upgrade() {
+            let cause = format!("its response was cut short: {cause}");
+            self.note(&self.backend().bodies, worker, &pool, cause);
+        }
+    }
+
+    fn extend(&self, streak: &Streak, worker: &Worker, view: &View) {
+        if streak.fail(view.settings.eject_after) && self.backend().suspect() {
             worker.shared.news.notify_one();
         }
     }
 
     /// Keeps the cause for `status`, and logs it unless it is the same as the last.
-    pub fn report(&self, worker: &Worker, pool: &Pool, cause: String) {
+    fn note(&self, streak: &Streak, worker: &Worker, pool: &Pool, cause: String) {
         let backend = self.backend();
         backend.errors.add(1);
         pool.errors.add(1);
-        self.fail(worker, &pool.view.load());
+        self.extend(streak, worker, &pool.view.load());
         let mut last = backend.last_error.lock().expect("no holder panics");
         if *last != cause && worker.may_log() {
             warn!(backend = %backend.endpoint, reason = cause, "a request to {} failed", backend.endpoint);

@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use tokio::io::AsyncReadExt;
 
 use crate::proxy::io::Stream;
@@ -22,7 +22,11 @@ thread_local! {
 }
 
 /// Empty at the end of the stream.
-pub fn poll_read(stream: &mut Stream, context: &mut Context) -> Poll<io::Result<Bytes>> {
+pub fn poll_read(
+    stream: &mut Stream,
+    context: &mut Context,
+    most: usize,
+) -> Poll<io::Result<Bytes>> {
     BUFFERS.with_borrow_mut(|buffers| {
         let free = buffers.iter_mut().position(|buffer| buffer.try_reclaim(BUFFER_BYTES));
         let free = free.unwrap_or_else(|| {
@@ -32,7 +36,7 @@ pub fn poll_read(stream: &mut Stream, context: &mut Context) -> Poll<io::Result<
             0
         });
         let buffer = &mut buffers[free];
-        if ready!(pin!(stream.read_buf(buffer)).poll(context))? >= LENT_BYTES {
+        if ready!(pin!(stream.read_buf(&mut buffer.limit(most))).poll(context))? >= LENT_BYTES {
             return Poll::Ready(Ok(buffer.split().freeze()));
         }
         let copy = Bytes::copy_from_slice(buffer);

@@ -10,7 +10,10 @@ use hyper::{
     header::{self, HeaderName, HeaderValue},
 };
 
-use crate::proxy::{serve::headers::tokens, upstream::connections::RESPONSE_HEAD_BYTES};
+use crate::proxy::{
+    serve::headers::{self, tokens},
+    upstream::connections::RESPONSE_HEAD_BYTES,
+};
 
 const MOST_HEADERS: usize = 100;
 /// Room for those that the proxy adds.
@@ -48,6 +51,9 @@ pub fn take_head(unread: &mut Bytes, method: &Method) -> io::Result<Option<Head>
         let parser = ParserConfig::default();
         let status = parser.parse_response_with_uninit_headers(&mut parsed, unread, &mut fields);
         let Some(length) = complete(status.map_err(invalid)?, unread)? else { break };
+        if length > RESPONSE_HEAD_BYTES {
+            return Err(invalid("its head is too large"));
+        }
         let status = StatusCode::from_u16(parsed.code.unwrap_or_default()).map_err(invalid)?;
         let (headers, is_http11) = (header_map(parsed.headers, unread)?, parsed.version == Some(1));
         unread.advance(length);
@@ -167,9 +173,13 @@ fn complete<T>(status: Status<T>, unread: &[u8]) -> io::Result<Option<T>> {
 
 /// The values are slices of `unread`.
 fn header_map(fields: &[Header], unread: &Bytes) -> io::Result<HeaderMap> {
-    let mut headers = HeaderMap::with_capacity(fields.len() + ADDED_HEADERS);
+    let mut headers = headers::empty(fields.len() + ADDED_HEADERS);
     for field in fields {
         let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(invalid)?;
+        // Most responses have it, and it would only be removed again.
+        if name == header::CONNECTION && field.value == b"keep-alive" {
+            continue;
+        }
         let value = HeaderValue::from_maybe_shared(unread.slice_ref(field.value));
         headers.append(name, value.map_err(invalid)?);
     }
@@ -228,6 +238,12 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_head_is_too_large_also_if_it_comes_at_once() {
+        let wire = format!("HTTP/1.1 200 OK\r\na: {}\r\n\r\n", "b".repeat(RESPONSE_HEAD_BYTES));
+        assert!(read(&wire, wire.len()).is_err());
     }
 
     #[test]

@@ -25,7 +25,10 @@ use self::{
     outgoing::Outgoing,
 };
 use super::{connections::Link, upload::Attempt};
-use crate::proxy::io::Stream;
+use crate::proxy::io::{Pipes, Stream};
+
+/// Takes most heads and short bodies whole, and leaves a long body to be spliced.
+const FIRST_READ_BYTES: usize = 4 << 10;
 
 /// Holds no task and no read buffer while it is idle.
 pub struct Connection {
@@ -50,13 +53,27 @@ impl Connection {
 
     /// The backend has neither closed it nor spoken out of turn. It costs no system call.
     pub fn is_quiet(&mut self) -> bool {
+        if let Some(tcp) = self.stream.plain() {
+            // Unlike a poll, this takes no lock to leave a waker.
+            return tcp.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+        }
         let mut context = Context::from_waker(Waker::noop());
         Pin::new(&mut self.stream).poll_read(&mut context, &mut ReadBuf::new(&mut [0])).is_pending()
     }
 
+    /// Moves bytes that need no parsing into a pipe, and gives their stand-in.
+    fn splice(&self, framing: &mut Framing, pipes: Option<&Pipes>) -> Option<Bytes> {
+        let (Framing::Length(left @ 1..) | Framing::Chunk(left @ 1..)) = framing else {
+            return None;
+        };
+        let stand_in = pipes?.fill(self.stream.plain()?, *left)?;
+        *left -= stand_in.len() as u64;
+        Some(stand_in)
+    }
+
     /// Adds to `unread`, and says whether there was anything to add.
-    fn poll_fill(&mut self, context: &mut Context) -> Poll<io::Result<bool>> {
-        let read = ready!(buffers::poll_read(&mut self.stream, context))?;
+    fn poll_fill(&mut self, context: &mut Context, most: usize) -> Poll<io::Result<bool>> {
+        let read = ready!(buffers::poll_read(&mut self.stream, context, most))?;
         let has_read = !read.is_empty();
         self.unread =
             if self.unread.is_empty() { read } else { [&self.unread[..], &read].concat().into() };
@@ -81,15 +98,18 @@ impl Exchange {
     }
 
     /// Sends the request until the head of the response comes, which may be before its end.
-    pub async fn head(&mut self, method: &Method) -> io::Result<Response<()>> {
+    pub async fn head(&mut self, method: &Method, can_splice: bool) -> io::Result<Response<()>> {
         let connection = self.connection.as_mut().expect("it goes back only after the head");
+        let can_splice = can_splice && connection.stream.plain().is_some();
         let head = poll_fn(|context| {
             connection.outgoing.send(&mut connection.stream, context)?;
             loop {
                 if let Some(head) = framing::take_head(&mut connection.unread, method)? {
                     return Poll::Ready(io::Result::Ok(head));
                 }
-                if !ready!(connection.poll_fill(context))? {
+                let is_first = can_splice && connection.unread.is_empty();
+                let most = if is_first { FIRST_READ_BYTES } else { usize::MAX };
+                if !ready!(connection.poll_fill(context, most))? {
                     return Poll::Ready(Err(closed_early()));
                 }
             }
@@ -105,18 +125,30 @@ impl Exchange {
         self.connection.as_ref().is_none_or(|connection| connection.outgoing.has_sent())
     }
 
-    pub fn poll_frame(&mut self, context: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    pub fn poll_frame(
+        &mut self,
+        context: &mut Context,
+        pipes: Option<&Pipes>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let Some(connection) = &mut self.connection else { return Poll::Ready(None) };
         connection.outgoing.send(&mut connection.stream, context)?;
         loop {
             match self.framing.step(&mut connection.unread)? {
                 Step::Frame(frame) => return Poll::Ready(Some(Ok(frame))),
                 Step::End => return Poll::Ready(None),
-                Step::More if ready!(connection.poll_fill(context))? => {}
+                Step::More if let Some(stand_in) = connection.splice(&mut self.framing, pipes) => {
+                    return Poll::Ready(Some(Ok(Frame::data(stand_in))));
+                }
+                Step::More if ready!(connection.poll_fill(context, usize::MAX))? => {}
                 Step::More if self.framing == Framing::UntilClose => return Poll::Ready(None),
                 Step::More => return Poll::Ready(Some(Err(closed_early()))),
             }
         }
+    }
+
+    /// It was the request's body that failed, and not the backend.
+    pub fn lacks_request(&self) -> bool {
+        self.connection.as_ref().is_some_and(|connection| connection.outgoing.has_failed())
     }
 
     /// The bytes of the body that are still to come, if that is known.

@@ -33,6 +33,8 @@ enum State {
     Finished,
     /// The backend takes no more, and may have said why.
     Refused,
+    /// The body did not come as promised.
+    Failed,
 }
 
 impl Outgoing {
@@ -60,7 +62,8 @@ impl Outgoing {
         while self.state == State::Sending {
             // Asking before the head is written lets a short body share its packet.
             let has_room = self.data.is_empty() && self.tail.is_empty();
-            let is_starved = has_room && !self.take_frame(context)?;
+            let is_starved = has_room
+                && !self.take_frame(context).inspect_err(|_| self.state = State::Failed)?;
             match self.poll_write(stream, context) {
                 Poll::Ready(Ok(())) if self.body.is_none() => self.state = State::Finished,
                 Poll::Ready(Ok(())) if !is_starved => {}
@@ -74,6 +77,10 @@ impl Outgoing {
 
     pub fn has_sent(&self) -> bool {
         self.has_sent
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.state == State::Failed
     }
 
     pub fn is_finished(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Byte streams, and a way to watch one.
+//! A way to watch a stream.
 
 use std::{
     io::{self, IoSlice},
@@ -8,12 +8,6 @@ use std::{
 };
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-
-/// TCP, with or without TLS.
-pub type Stream = Box<dyn Duplex>;
-
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 pub trait Observer {
     fn has_read(&self, _bytes: usize) {}
@@ -25,16 +19,6 @@ pub trait Observer {
 }
 
 pub struct Observed<T, O>(pub T, pub Arc<O>);
-
-/// Runs the tasks of hyper's HTTP/2 on the worker that has the connection.
-#[derive(Clone, Copy)]
-pub struct ThisWorker;
-
-impl<F: Future + 'static> hyper::rt::Executor<F> for ThisWorker {
-    fn execute(&self, task: F) {
-        tokio::task::spawn_local(task);
-    }
-}
 
 impl<T, O: Observer> Observed<T, O> {
     fn report<R>(
@@ -78,10 +62,7 @@ impl<T: AsyncWrite + Unpin, O: Observer> AsyncWrite for Observed<T, O> {
         context: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let outcome = match slices {
-            [only] => Pin::new(&mut self.0).poll_write(context, only),
-            _ => Pin::new(&mut self.0).poll_write_vectored(context, slices),
-        };
+        let outcome = Pin::new(&mut self.0).poll_write_vectored(context, slices);
         self.report(context, outcome, O::has_written)
     }
 
