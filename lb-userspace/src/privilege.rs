@@ -13,6 +13,7 @@ pub const BALANCER: &[Capability] =
     &[CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN, CAP_NET_RAW, CAP_NET_BIND_SERVICE, CAP_SYS_ADMIN];
 pub const AGENT: &[Capability] = &[CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN, CAP_SYS_ADMIN];
 /// For low ports and ping checks, if it was started with the right to them.
+#[cfg(feature = "socket-tier")]
 pub const TIER: &[Capability] = &[CAP_NET_BIND_SERVICE, CAP_NET_RAW];
 
 /// Call it before any other thread exists. Root keeps its way into other users' folders
