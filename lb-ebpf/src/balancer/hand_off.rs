@@ -27,6 +27,7 @@ use crate::{
 /// A segment that has found no holder for this long is delivered anyway, and draws a reset.
 const PATIENCE_SECONDS: u32 = 6;
 const FORGOTTEN_AFTER_SECONDS: u32 = 130;
+const USUAL_HOLDERS: u32 = 3;
 const UDP_AND_GUE: u32 = 12;
 /// The owner, the sender, and this host in either family.
 const MOST_PASSED_OVER: u64 = 4;
@@ -195,8 +196,12 @@ fn find_candidate(ctx: *mut xdp_md, job: Job) -> bool {
 fn next_holder(job: Job, pairs: Span) -> bool {
     let slot = job.packet().hash >> 16;
     let first = maps::first_pair_from(pairs, slot);
-    let count = maps::first_pair_from(pairs, slot + 1) - first;
-    next_in(job, Span::new(pairs.start() + first * 2 + 1, count), 2)
+    // Few backends hold one slot, so the end of their run is seldom far.
+    let is_short =
+        maps::pair(pairs, first + USUAL_HOLDERS).is_some_and(|(key, _)| u32::from(key) != slot);
+    let length = if is_short { USUAL_HOLDERS * 2 } else { pairs.len() - first * 2 };
+    let run = Span::new(pairs.start() + first * 2, length);
+    next_in(job, Span::new(run.start() + 1, maps::first_pair_from(run, slot + 1)), 2)
 }
 
 /// Finds what no report can name: a connection that has just opened, a SYN cookie, anything

@@ -28,6 +28,9 @@ pub fn read(listen: &Listen, hash: u32) -> Option<u16> {
 
 #[inline(always)]
 pub fn unsettle(position: u32) {
+    if maps::read_cell(position) & UNSETTLED != 0 {
+        return;
+    }
     maps::set_cell_bits(position, UNSETTLED);
     if let Some(word) = maps::SLOT_CACHE.get(position / CELLS_PER_CHUNK as u32) {
         word.set(0);
