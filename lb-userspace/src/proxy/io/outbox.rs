@@ -5,7 +5,7 @@
 
 use std::{
     cell::RefCell,
-    io::{self, IoSlice},
+    io::{self, IoSlice, Read},
     net::Shutdown,
     sync::{Arc, Mutex},
 };
@@ -89,6 +89,16 @@ impl Outlet {
     pub fn abandon(&self) {
         let mut held = lock(&self.held);
         (held.waiter, held.is_abandoned) = (None, true);
+    }
+
+    /// Stops sending, and discards what comes until the peer closes. Closing before then would
+    /// reset the connection, and lose the peer its last response (RFC 9112, 9.6).
+    pub async fn linger(&self) -> io::Result<()> {
+        self.send_held()?;
+        SockRef::from(self.tcp()).shutdown(Shutdown::Write)?;
+        let discard = || (&*SockRef::from(self.tcp())).read(&mut [0; 16 << 10]);
+        while self.tcp().async_io(Interest::READABLE, discard).await? > 0 {}
+        Ok(())
     }
 
     async fn send_when_possible(self: Arc<Self>) {

@@ -31,6 +31,10 @@ impl Socket {
         Self { inlet, outlet: Outlet::new(outlet), pipes }
     }
 
+    pub fn outlet(&self) -> Arc<Outlet> {
+        self.outlet.clone()
+    }
+
     /// Runs `send` once nothing is held and the socket has room.
     fn poll_in_turn<T>(
         &self,

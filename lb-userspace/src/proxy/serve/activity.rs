@@ -29,6 +29,8 @@ pub struct Activity {
     /// What is still to come of the HTTP/2 preface, which is timed as a head.
     preface_left: AtomicU64,
     requests: AtomicU64,
+    /// In HTTP/1.1, the last request's body was not read to its end.
+    owes_body: AtomicBool,
     /// Bodies that wait for the client to send or to read.
     waits: AtomicU64,
     /// In milliseconds since `opened`, as is `head_began`.
@@ -52,6 +54,7 @@ impl Activity {
             counts_bytes: AtomicBool::new(true),
             preface_left: AtomicU64::new(0),
             requests: AtomicU64::new(0),
+            owes_body: AtomicBool::new(false),
             waits: AtomicU64::new(0),
             progressed: AtomicU64::new(0),
             head_began: AtomicU64::new(0),
@@ -68,6 +71,14 @@ impl Activity {
         add(&self.requests, 1);
         self.progress();
         InFlight(self.wait())
+    }
+
+    pub fn owes_body(&self) -> bool {
+        self.owes_body.load(Relaxed)
+    }
+
+    pub fn set_owes_body(&self, owes_body: bool) {
+        self.owes_body.store(owes_body, Relaxed);
     }
 
     pub fn wait(self: &Arc<Self>) -> Wait {
@@ -154,6 +165,11 @@ impl Wait {
     /// A frame has passed.
     pub fn progress(&self) {
         self.activity.progress();
+    }
+
+    /// All of a request's body has come.
+    pub fn finish(&self) {
+        self.activity.set_owes_body(false);
     }
 
     /// A change either way is progress.

@@ -5,6 +5,7 @@ use std::{
     io,
     pin::{Pin, pin},
     rc::Rc,
+    sync::Arc,
     task::Poll,
     time::Duration,
 };
@@ -31,7 +32,7 @@ use tokio_rustls::server::StartHandshake;
 
 use super::{alarm::when_woken, client::Client, exchange, tunnel};
 use crate::proxy::{
-    io::{BATCH_BYTES, Batched, Observed, Socket, Stream, ThisWorker},
+    io::{BATCH_BYTES, Batched, Observed, Outlet, Socket, Stream, ThisWorker},
     live::{Phase, Rejection, Site},
 };
 
@@ -42,6 +43,8 @@ const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 4 << 20;
 /// At a stop, a busy client's next request comes within this time, and is told not to send more.
 const LAST_CALL: Duration = Duration::from_secs(1);
+/// How long a client that was answered early may go on sending its body.
+const LINGER: Duration = Duration::from_secs(5);
 /// rustls takes no larger hello, but empty records could pad one for ever.
 const HELLO_BYTES: usize = 128 << 10;
 
@@ -49,6 +52,8 @@ enum Opened {
     Http {
         stream: Stream,
         is_http2: bool,
+        /// The socket under `stream`.
+        outlet: Arc<Outlet>,
     },
     /// The number of the rule, and what was read to find it.
     Passthrough(TcpStream, usize, Vec<u8>),
@@ -59,9 +64,13 @@ pub async fn serve(client: Rc<Client>, tcp: TcpStream) {
     let (limits, counters) = (site.settings.limits, site.counters.clone());
     let opening = Box::pin(timeout(limits.header_timeout, open(&client, &site, tcp)));
     let outcome = match opening.await.unwrap_or(Err(Some(Rejection::SlowClient))) {
-        Ok(Opened::Http { stream, is_http2 }) => {
+        Ok(Opened::Http { stream, is_http2, outlet }) => {
             drop(site);
-            speak_http(&client, stream, is_http2).await
+            let fault = speak_http(&client, stream, is_http2).await;
+            if fault.is_none() && !is_http2 && client.activity.owes_body() {
+                let _ = Box::pin(timeout(LINGER, outlet.linger())).await;
+            }
+            fault
         }
         Ok(Opened::Passthrough(tcp, rule, hello)) => {
             counters.passed_through.add(1);
@@ -87,7 +96,8 @@ async fn open(
             // Spliced bytes are sent while they are in the cache, and a slow client pins few pages.
             SockRef::from(&tcp).set_tcp_notsent_lowat(BUFFERED_BYTES as u32).map_err(|_| None)?;
         }
-        return Ok(Opened::Http { stream: Box::new(Socket::new(tcp, pipes)), is_http2 });
+        let socket = Socket::new(tcp, pipes);
+        return Ok(Opened::Http { outlet: socket.outlet(), stream: Box::new(socket), is_http2 });
     }
     let (hello, bytes) = read_hello(&mut tcp).await.map_err(|_| Rejection::TlsHandshake)?;
     let rule = site.settings.passthrough.iter().position(|rule| {
@@ -100,12 +110,13 @@ async fn open(
     let config = site.tls.clone().ok_or(Rejection::NoRoute)?;
     let handshake = StartHandshake::from_parts(hello, Socket::new(tcp, None)).into_stream(config);
     let mut tls = handshake.await.map_err(|_| Rejection::TlsHandshake)?;
-    let session = tls.get_mut().1;
+    let (socket, session) = tls.get_mut();
     session.set_buffer_limit(Some(BATCH_BYTES));
     if let Some([certificate, ..]) = session.peer_certificates() {
         client.identity.get_or_init(|| identity(certificate));
     }
-    Ok(Opened::Http { is_http2: session.alpn_protocol() == Some(b"h2"), stream: Box::new(tls) })
+    let is_http2 = session.alpn_protocol() == Some(b"h2");
+    Ok(Opened::Http { is_http2, outlet: socket.outlet(), stream: Box::new(tls) })
 }
 
 async fn read_hello(tcp: &mut TcpStream) -> io::Result<(Accepted, Vec<u8>)> {
@@ -150,12 +161,10 @@ async fn speak_http(client: &Rc<Client>, stream: Stream, is_http2: bool) -> Opti
     let header_bytes = client.site().settings.limits.header_bytes;
     let activity = client.activity.clone();
     let served = client.clone();
-    let answer = move |request| exchange::answer(served.clone(), request);
+    let service = service_fn(move |request| exchange::answer(served.clone(), request));
     if is_http2 {
         client.activity.begin_http2();
         let batched = Batched::new(stream);
-        // It is large, and would be copied several times on its way into a task.
-        let service = service_fn(move |request| Box::pin(answer(request)));
         let connection = http2::Builder::new(ThisWorker)
             .max_concurrent_streams(STREAMS)
             .max_send_buf_size(BUFFERED_BYTES)
@@ -172,7 +181,7 @@ async fn speak_http(client: &Rc<Client>, stream: Stream, is_http2: bool) -> Opti
             .header_read_timeout(None)
             .max_header_size(header_bytes)
             .max_buf_size(BUFFERED_BYTES.max(header_bytes))
-            .serve_connection(TokioIo::new(Observed(stream, activity)), service_fn(answer))
+            .serve_connection(TokioIo::new(Observed(stream, activity)), service)
             .with_upgrades();
         drive(client, Box::pin(connection), |it| it.graceful_shutdown(), None).await
     }

@@ -9,7 +9,7 @@ use std::{
 
 use hyper::{
     Method, Request, Response, StatusCode, Version,
-    body::Incoming,
+    body::{Body, Incoming},
     header::{self, HeaderValue},
     http::request::Parts,
     upgrade::OnUpgrade,
@@ -51,6 +51,9 @@ pub fn answer(
     // Here, on the connection's own task, which then learns at once whether to say goodbye.
     let (site, in_flight) = (client.current_site(), client.activity.begin_request());
     let (mut head, body) = request.into_parts();
+    // What follows an upgrade belongs to its tunnel.
+    let may_upgrade = head.extensions.get::<OnUpgrade>().is_some();
+    client.activity.set_owes_body(!body.is_end_stream() && !may_upgrade);
     async move {
         let mut id = client.worker.request_id();
         let mut reply = match request::normalise(&mut head, &mut id, &client, &site) {

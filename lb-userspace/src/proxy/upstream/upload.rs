@@ -145,7 +145,11 @@ impl Source {
         }
         let polled = Pin::new(&mut self.body).poll_frame(context);
         self.wait.set(polled.is_pending() && !self.may_rest);
-        let Some(frame) = ready!(polled) else {
+        let frame = ready!(polled);
+        if frame.is_none() || self.body.is_end_stream() {
+            self.wait.finish();
+        }
+        let Some(frame) = frame else {
             self.ended = true;
             return Poll::Ready(None);
         };
