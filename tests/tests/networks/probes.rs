@@ -43,6 +43,22 @@ fn a_long_reply_reaches_an_http_check() {
 }
 
 #[test]
+fn checks_wait_for_room_in_a_full_transmit_queue() {
+    let site = Site::builder().backends(1).build();
+    let (lb, backend) = (site.balancer(), &site.backends[0]);
+    // Each is sent once, and differs from the others. A ping that is lost is not sent again.
+    let ping = |minutes| format!("{{ type = 'ping', interval = '{minutes}m', timeout = '10m' }},");
+    let checks = format!("check = [{}]", (50..58).map(ping).collect::<String>());
+    let config = site.config(&[backend.ip.v4.into()], "", &checks);
+    let mut agent = backend.start_agent(&config);
+    agent.wait_for_log("this host is a backend");
+    // Of sixteen pings in an instant, about half find no room.
+    lb.sh("tc qdisc add dev eth0 root tbf rate 100kbit burst 500 limit 500");
+    let _daemon = lb.start_balancer(&config);
+    lb.wait_for_state("web", backend.ip.v4, "up");
+}
+
+#[test]
 fn a_udp_check_hears_echoes_and_port_unreachable() {
     for family in Family::BOTH {
         let site = Site::builder().backends(1).build();
