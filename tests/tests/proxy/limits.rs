@@ -99,10 +99,14 @@ fn a_bad_body_is_not_held_against_the_backend() {
 fn a_client_that_is_answered_early_can_finish_sending_and_read_the_answer() {
     let rig = Rig::web(1, "limits.body_bytes = 10", "");
     let body = vec![b'x'; 8 << 20];
-    let mut client =
-        rig.send(&format!("PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: {}\r\n\r\n", body.len()));
-    client.write_all(&body).expect("no reset");
-    assert_eq!(Reply::parse(&read_to_close(&mut client)).status, 413);
+    for offer in ["", "connection: upgrade\r\nupgrade: h2c\r\n"] {
+        let mut client = rig.send(&format!(
+            "PUT / HTTP/1.1\r\nhost: a\r\n{offer}content-length: {}\r\n\r\n",
+            body.len()
+        ));
+        client.write_all(&body).expect("no reset");
+        assert_eq!(Reply::parse(&read_to_close(&mut client)).status, 413);
+    }
 }
 
 #[test]

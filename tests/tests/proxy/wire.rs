@@ -194,6 +194,20 @@ fn responses_that_are_cut_short_eject_their_backend() {
     assert!(rig.host.lodestone("status").contains("its response was cut short"));
 }
 
+#[test]
+fn a_backend_that_gives_up_on_a_stalled_client_is_not_blamed() {
+    let (rig, backend) = start();
+    let mut client = rig.send(GET);
+    let mut server = accept(&backend);
+    read_until(&mut server, "\r\n\r\n");
+    write(&mut server, &format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", 1 << 30));
+    server.set_write_timeout(Some(Duration::from_secs(2))).unwrap();
+    while server.write_all(&[b'!'; 1 << 16]).is_ok() {}
+    drop(server);
+    assert!(read_to_close(&mut client).ends_with('!'));
+    assert_eq!(rig.host.status().0["pools"][0]["requests"]["errors"], 0);
+}
+
 /// Text that shows any byte that is lost, repeated or out of place.
 fn counting(bytes: usize) -> String {
     (0..bytes / 8).map(|number| format!("{number:07},")).collect()

@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 
 pub use batch::{BATCH_BYTES, Batched};
 pub use observed::{Observed, Observer};
-pub use outbox::Outlet;
+pub use outbox::{Outlet, at_once};
 pub use pipes::Pipes;
 pub use socket::Socket;
 use tokio::{

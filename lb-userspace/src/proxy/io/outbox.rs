@@ -4,7 +4,7 @@
 //! kernel's code out of the cache.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     io::{self, IoSlice, Read},
     net::Shutdown,
     sync::{Arc, Mutex},
@@ -27,6 +27,15 @@ const MOST_SOCKETS: usize = 32;
 
 thread_local! {
     static OUTBOX: RefCell<Vec<Arc<Outlet>>> = const { RefCell::new(Vec::new()) };
+    static IS_URGENT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Nothing that `write` writes is held, so it learns whether the socket took it.
+pub fn at_once<T>(write: impl FnOnce() -> T) -> T {
+    IS_URGENT.set(true);
+    let outcome = write();
+    IS_URGENT.set(false);
+    outcome
 }
 
 /// A socket, and the bytes that must be sent on it before any others.
@@ -57,7 +66,7 @@ impl Outlet {
         let length = slices.iter().map(|slice| slice.len()).sum();
         let mut held = lock(&self.held);
         let before = held.bytes.len();
-        if before + length > HELD_BYTES {
+        if before + length > HELD_BYTES || IS_URGENT.get() {
             return None;
         }
         slices.iter().for_each(|slice| held.bytes.extend_from_slice(slice));

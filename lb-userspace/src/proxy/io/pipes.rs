@@ -71,6 +71,11 @@ impl Pipes {
         Some(Bytes::from_static(&STAND_IN[..length]))
     }
 
+    /// The kernel limits all of a user's pipes together, and a successor needs them.
+    pub fn close_spares() {
+        lock(&EMPTY).clear();
+    }
+
     /// Sends what a stand-in of this `length` stands for, or the start of it.
     pub(super) fn drain(&self, to: &TcpStream, length: usize) -> io::Result<usize> {
         let mut filled = lock(&self.0);

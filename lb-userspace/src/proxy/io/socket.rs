@@ -112,3 +112,32 @@ impl AsyncWrite for Socket {
         self.poll_in_turn(context, || SockRef::from(self.outlet.tcp()).shutdown(Shutdown::Write))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{task::Waker, time::Duration};
+
+    use tokio::{net::TcpListener, task::LocalSet};
+
+    use super::*;
+    use crate::proxy::io::at_once;
+
+    #[tokio::test]
+    async fn only_an_urgent_write_learns_of_a_reset() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let tcp = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (peer, _) = listener.accept().await.unwrap();
+        SockRef::from(&peer).set_linger(Some(Duration::ZERO)).unwrap();
+        drop(peer);
+        tcp.readable().await.unwrap();
+        tcp.writable().await.unwrap();
+
+        let tasks = LocalSet::new();
+        let _entered = tasks.enter();
+        let mut socket = Socket::new(tcp, None);
+        let context = &mut Context::from_waker(Waker::noop());
+        let mut write = || Pin::new(&mut socket).poll_write(context, b"POST");
+        assert!(matches!(at_once(&mut write), Poll::Ready(Err(_))));
+        assert!(matches!(write(), Poll::Ready(Ok(4))));
+    }
+}

@@ -5,18 +5,27 @@ use std::{
     pin::Pin,
     rc::Rc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
 use super::{activity::InFlight, client::Client};
-use crate::proxy::upstream::{Lease, Relayed, cause};
+use crate::proxy::{
+    clock,
+    upstream::{Lease, Relayed, cause},
+};
+
+/// A backend may give up on a client that keeps it waiting so long.
+const STALL: Duration = Duration::from_secs(1);
 
 pub struct Download {
-    pub content: Content,
-    pub client: Rc<Client>,
-    pub in_flight: InFlight,
+    content: Content,
+    client: Rc<Client>,
+    in_flight: InFlight,
+    last_frame: Duration,
+    has_stalled: bool,
 }
 
 pub enum Content {
@@ -24,6 +33,12 @@ pub enum Content {
     Own(Bytes),
     /// The backend is busy with the request until this is dropped.
     Relayed { body: Relayed, lease: Lease },
+}
+
+impl Download {
+    pub fn new(content: Content, client: Rc<Client>, in_flight: InFlight) -> Self {
+        Self { content, client, in_flight, last_frame: Duration::ZERO, has_stalled: false }
+    }
 }
 
 impl Body for Download {
@@ -34,14 +49,17 @@ impl Body for Download {
         self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Self { content, client, in_flight } = self.get_mut();
+        let Self { content, client, in_flight, last_frame, has_stalled } = self.get_mut();
+        // hyper asks for the next frame once the client has made room for it.
+        let wait = in_flight.wait();
+        *has_stalled |= wait.is_on() && clock::coarse() - *last_frame >= STALL;
         let polled = match content {
             Content::Own(text) if text.is_empty() => Poll::Ready(None),
             Content::Own(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text))))),
             Content::Relayed { body, lease } => {
                 let polled = body.poll_frame(context, client.pipes.get().map(|it| &**it));
                 match &polled {
-                    Poll::Ready(Some(Err(error))) if body.is_at_fault(error) => {
+                    Poll::Ready(Some(Err(error))) if !*has_stalled && body.is_at_fault(error) => {
                         lease.report_cut(&client.worker, &cause(error));
                     }
                     Poll::Ready(Some(Err(_))) | Poll::Pending => {}
@@ -51,11 +69,10 @@ impl Body for Download {
                 polled
             }
         };
-        // hyper asks for the next frame once the client has made room for it.
-        let wait = in_flight.wait();
         wait.set(polled.is_ready());
         if polled.is_ready() {
             wait.progress();
+            *last_frame = clock::coarse();
         }
         polled
     }

@@ -51,9 +51,7 @@ pub fn answer(
     // Here, on the connection's own task, which then learns at once whether to say goodbye.
     let (site, in_flight) = (client.current_site(), client.activity.begin_request());
     let (mut head, body) = request.into_parts();
-    // What follows an upgrade belongs to its tunnel.
-    let may_upgrade = head.extensions.get::<OnUpgrade>().is_some();
-    client.activity.set_owes_body(!body.is_end_stream() && !may_upgrade);
+    client.activity.set_owes_body(!body.is_end_stream());
     async move {
         let mut id = client.worker.request_id();
         let mut reply = match request::normalise(&mut head, &mut id, &client, &site) {
@@ -80,11 +78,14 @@ pub fn answer(
             reply.headers_mut().insert(header::CONTENT_LENGTH, length.into());
         }
         let goes_on = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
-        if client.is_leaving.get() && head.version != Version::HTTP_2 && !goes_on {
+        if goes_on {
+            // What follows belongs to the tunnel.
+            client.activity.set_owes_body(false);
+        } else if client.is_leaving.get() && head.version != Version::HTTP_2 {
             reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         headers::recycle(head.headers);
-        Ok(reply.map(|content| Download { content, client, in_flight }))
+        Ok(reply.map(|content| Download::new(content, client, in_flight)))
     }
 }
 

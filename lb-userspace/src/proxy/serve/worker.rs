@@ -23,6 +23,7 @@ use tracing::{error, warn};
 
 use super::{client::Client, connection};
 use crate::proxy::{
+    io::Pipes,
     live::{Entrance, Phase, Shared},
     upstream::Connections,
 };
@@ -98,6 +99,9 @@ impl Worker {
                 _ = seconds.tick() => {
                     self.connections.sweep();
                     self.log_lines.set(0);
+                    if *self.shared.phase.borrow() != Phase::Serving {
+                        Pipes::close_spares();
+                    }
                 }
             }
         }

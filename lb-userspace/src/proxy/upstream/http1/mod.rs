@@ -146,9 +146,9 @@ impl Exchange {
         }
     }
 
-    /// It was the request's body that failed, and not the backend.
+    /// The backend has not had all of the request, and may have given up waiting for it.
     pub fn lacks_request(&self) -> bool {
-        self.connection.as_ref().is_some_and(|connection| connection.outgoing.has_failed())
+        self.connection.as_ref().is_some_and(|connection| !connection.outgoing.is_finished())
     }
 
     /// The bytes of the body that are still to come, if that is known.

@@ -10,7 +10,10 @@ use bytes::{Buf, Bytes};
 use hyper::{HeaderMap, Method, Uri, body::Body, header};
 use tokio::io::AsyncWrite;
 
-use crate::proxy::{io::Stream, upstream::upload::Attempt};
+use crate::proxy::{
+    io::{Stream, at_once},
+    upstream::upload::Attempt,
+};
 
 /// Sends `text`, `data` and `tail` in that order, then takes the next frame of `body`.
 #[derive(Default)]
@@ -24,6 +27,7 @@ pub struct Outgoing {
     promised: Option<u64>,
     state: State,
     has_sent: bool,
+    is_idempotent: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -41,6 +45,7 @@ impl Outgoing {
     pub fn begin(&mut self, method: &Method, uri: &Uri, headers: &HeaderMap, body: Attempt) {
         (self.promised, self.state, self.has_sent) =
             (body.size_hint().exact(), State::Sending, false);
+        self.is_idempotent = method.is_idempotent();
         let text = &mut self.text;
         let target = uri.path_and_query().map_or("/", |target| target.as_str());
         for part in [method.as_str(), " ", target, " HTTP/1.1\r\n"] {
@@ -64,7 +69,12 @@ impl Outgoing {
             let has_room = self.data.is_empty() && self.tail.is_empty();
             let is_starved = has_room
                 && !self.take_frame(context).inspect_err(|_| self.state = State::Failed)?;
-            match self.poll_write(stream, context) {
+            // A request that must not arrive twice can be retried only if it surely never left.
+            let written = match self.has_sent || self.is_idempotent {
+                true => self.poll_write(stream, context),
+                false => at_once(|| self.poll_write(stream, context)),
+            };
+            match written {
                 Poll::Ready(Ok(())) if self.body.is_none() => self.state = State::Finished,
                 Poll::Ready(Ok(())) if !is_starved => {}
                 Poll::Ready(Ok(())) | Poll::Pending => break,
@@ -77,10 +87,6 @@ impl Outgoing {
 
     pub fn has_sent(&self) -> bool {
         self.has_sent
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.state == State::Failed
     }
 
     pub fn is_finished(&self) -> bool {
