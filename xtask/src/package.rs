@@ -32,6 +32,11 @@ pub fn build() -> Result<PathBuf> {
 
 /// Runs the install tests on what users get. Too slow for every test run: two release builds.
 pub fn test(packaged: &Path) -> Result<()> {
+    say("Linting the builds that leave a tier out");
+    for feature in ["", "dns", "proxy"] {
+        let clippy = "clippy --locked --package lb-userspace --no-default-features";
+        run(&mut cargo(&format!("{clippy} --features={feature} -- -D warnings")))?;
+    }
     say("Installing the last commit with `cargo install --git`");
     let root = env::temp_dir().join(format!("lodestone-install-{}", std::process::id()));
     let url = format!("file://{}", env::current_dir()?.display());
