@@ -87,12 +87,14 @@ impl Journal {
         batches.flatten()
     }
 
-    /// All that is held after `id`.
+    /// All that is held after `id`. What is added meanwhile is left out, or a flood would never end it.
     pub(super) fn after(&self, id: u64) -> Vec<Event> {
-        let mut events: Vec<Event> = Vec::new();
+        let (mut events, newest) = (Vec::<Event>::new(), self.0.borrow().newest());
         loop {
             let (count, last) = (events.len(), events.last().map_or(id, |event| event.id));
-            events.extend(self.0.borrow().after(last).take(BATCH).cloned());
+            let history = self.0.borrow();
+            events
+                .extend(history.after(last).take_while(|it| it.id <= newest).take(BATCH).cloned());
             if events.len() < count + BATCH {
                 return events;
             }
