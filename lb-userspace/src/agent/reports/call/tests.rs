@@ -3,6 +3,7 @@
 use std::{io, time::Duration};
 
 use futures_util::{StreamExt, stream::BoxStream};
+use proptest::{prop_assert, proptest};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex},
     time::timeout,
@@ -14,6 +15,7 @@ use crate::agent::reports::{
     SUBSCRIBE,
     proto::{Holding, Pool, Ports, Report, Subscription, agent_server},
 };
+use crate::fuzz::{PACKET, damaged, seeded};
 
 const LARGEST: usize = 1 << 20;
 const REFUSAL: &str = "100% sure: caf\u{e9} is not listed";
@@ -142,16 +144,11 @@ async fn fuzz_damaged_answers_never_panic_or_pile_up() {
     let mut rig = Rig::new(Server::builder(), SUBSCRIBE);
     rig.ask(&subscription(1, 20)).await.unwrap();
     rig.ask(&Subscription { draining: true, ..subscription(2, 0) }).await.unwrap_err();
-    let Rig { heard, mut random, .. } = rig;
-    for _ in 0..3000 {
-        let mut bytes = heard.clone();
-        for _ in 0..random.usize(1..4) {
-            bytes[random.usize(..heard.len())] = random.u8(..) >> random.u8(..8);
-        }
+    proptest!(seeded(3000), |(bytes in damaged(&[&rig.heard], PACKET))| {
         let mut call = Call::open(SUBSCRIBE, LARGEST);
         call.note_written(call.output().len());
         call.receive(&bytes);
         while let Ok(Some(Report { .. })) = call.next_message() {}
-        assert!(call.input.len() + call.messages.len() + call.output.len() <= bytes.len());
-    }
+        prop_assert!(call.input.len() + call.messages.len() + call.output.len() <= bytes.len());
+    });
 }
