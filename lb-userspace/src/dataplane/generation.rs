@@ -35,7 +35,7 @@ use super::{
 };
 use crate::{
     config::{Forward, Node},
-    plan::Plan,
+    plan::{Holdings, Plan, PoolPlan},
 };
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/balancer"));
@@ -88,13 +88,21 @@ impl Capacity {
     /// With room to grow, so that few changes need a new generation.
     pub fn for_plan(plan: &Plan, node: &Node, numbering: &Numbering, adopted: usize) -> Self {
         const SPARE_CELLS: usize = 4 << 20;
+        // For the lists of holders: a busy pool's, and the most that all reports can come to.
+        const LIST_CELLS: usize = 1 << 18;
+        const ALL_LISTS_CELLS: usize = 8 << 20;
         let cells = write::cells_needed(plan);
+        let awaits_reports = |pool: &&Arc<PoolPlan>| {
+            pool.backends.iter().any(|backend| backend.holdings == Holdings::Unheard)
+        };
+        let unheard = plan.pools.values().filter(awaits_reports).count();
+        let growth = (cells / 4).max((unheard * LIST_CELLS).min(ALL_LISTS_CELLS));
         let backends: usize = plan.pools.values().map(|pool| pool.backends.len()).sum();
         let room = |in_use: usize, needed: usize, limit: usize| {
             (in_use + needed).next_power_of_two().clamp(NEAR_COUNTERS, limit) as u32
         };
         Self {
-            cells: (cells + cells / 4 + SPARE_CELLS).min(u32::MAX as usize) as u32,
+            cells: (cells + growth + SPARE_CELLS).min(u32::MAX as usize) as u32,
             backends: room(
                 adopted.max(numbering.backends.end().into()),
                 backends,

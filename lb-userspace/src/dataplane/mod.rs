@@ -106,6 +106,7 @@ impl Dataplane {
     /// Puts the program on the plan's interfaces, in place of an earlier daemon's.
     pub fn attach(&mut self) -> Result<()> {
         let live = self.live.as_mut().context("no plan was applied")?;
+        self.pinned.migrate(&live.generation.maps, self.replay.now()?)?;
         self.links.attach(live.generation.program(), &live.plan.host)?;
         self.pinned.keep();
         self.pinned.finish_migration(&live.generation.maps, self.replay.now()?)
@@ -199,7 +200,10 @@ impl Dataplane {
         generation.follow_local_agent(&self.settings);
         let mut runner = generation.runner(&self.pinned)?;
         let now = runner.now()?;
-        self.pinned.migrate(&generation.maps, now)?;
+        // An earlier daemon's program writes the former tables until `attach`, which copies them.
+        if !self.links.has_predecessor() {
+            self.pinned.migrate(&generation.maps, now)?;
+        }
         runner.follow_host(&plan.host, writer.takes_hand_backs());
         if self.links.is_wanted() {
             self.links.attach(generation.program(), &plan.host)?;

@@ -73,7 +73,9 @@ fn flows_and_nat_sessions_survive_a_change_of_table_size() {
     // Back at the size in which they began, no two sessions collide.
     rig.node = node(3000, 300);
     rig.prepare(&config(2));
-    rig.restart();
+    rig.restart_unattached();
+    assert_eq!(rig.sweep().total(), 0, "a copy would go stale while the former program runs");
+    rig.attach();
     assert_all_kept(&rig, "shrunk");
     assert!(!rig.host().sh("ls -R /sys/fs/bpf").contains("former"));
 }

@@ -10,6 +10,8 @@ use crate::plan::{Holdings, PoolPlan};
 
 /// A former owner may hold connections that it has not reported yet.
 const FORMER_OWNERS_KEPT: Duration = Duration::from_secs(4);
+/// For when no new report has come with the expiry. The last one written may be seconds old.
+const KEPT_WITHOUT_NEWS: Duration = Duration::from_secs(10);
 const MERGED_WITHIN: Duration = Duration::from_secs(2);
 /// For all pools together; it fits the arena's spare room. When hundreds of pools change at once,
 /// the rest do without, and a search finds their newest connections among all that report.
@@ -60,7 +62,7 @@ impl Candidates {
     ) -> Result<()> {
         let holdings = plan.backends.iter().map(|backend| backend.holdings.clone());
         let holdings: Vec<_> = numbers.iter().copied().zip(holdings).collect();
-        if !self.drop_expired() && self.written.as_ref() == Some(&holdings) {
+        if !self.drop_expired(FORMER_OWNERS_KEPT) && self.written.as_ref() == Some(&holdings) {
             return Ok(());
         }
         self.written = None;
@@ -82,7 +84,7 @@ impl Candidates {
 
     /// For a pool that does not change again.
     pub fn expire(&mut self, lists: &maps::Pool, arena: &mut Arena) -> Result<()> {
-        if self.drop_expired()
+        if self.drop_expired(KEPT_WITHOUT_NEWS)
             && let Some(holdings) = &self.written
         {
             arena.replace(&lists.holders, &self.holders(holdings))?;
@@ -99,8 +101,8 @@ impl Candidates {
         self.written.iter().flatten().any(|(_, holdings)| holds(holdings))
     }
 
-    fn drop_expired(&mut self) -> bool {
-        let is_expired = |(at, _): &(Instant, _)| at.elapsed() > FORMER_OWNERS_KEPT + MERGED_WITHIN;
+    fn drop_expired(&mut self, kept: Duration) -> bool {
+        let is_expired = |(at, _): &(Instant, _)| at.elapsed() > kept + MERGED_WITHIN;
         self.former_owners.drain(..self.former_owners.partition_point(is_expired)).count() > 0
     }
 

@@ -129,11 +129,16 @@ impl Rig {
 
     /// Ends an attached data plane, and starts another from what is pinned.
     pub fn restart(&mut self) {
+        self.restart_unattached();
+        self.attach();
+    }
+
+    /// Leaves the former program on the interface.
+    pub fn restart_unattached(&mut self) {
         let Loaded { host, dataplane, .. } = self.loaded.take().unwrap();
         host.run(|| drop(dataplane));
         self.loaded = Some(Loaded::open(host, self.settings()));
         self.apply();
-        self.attach();
     }
 
     pub fn settings(&self) -> Settings {
