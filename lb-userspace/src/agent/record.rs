@@ -4,7 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io,
+    fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -102,10 +102,7 @@ impl Record {
     }
 
     pub fn remove(self) -> Result<()> {
-        match fs::remove_file(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other.with_context(|| format!("cannot remove {}", self.path.display())),
-        }
+        disk::remove(&self.path).with_context(|| format!("cannot remove {}", self.path.display()))
     }
 }
 

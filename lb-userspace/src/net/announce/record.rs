@@ -5,7 +5,7 @@
 
 use std::{
     collections::BTreeSet,
-    fs, io,
+    io,
     path::{Path, PathBuf},
 };
 
@@ -47,7 +47,7 @@ impl Record {
 
     fn write(&self, interfaces: &BTreeSet<String>) -> io::Result<()> {
         if interfaces.is_empty() {
-            return fs::remove_file(&self.path);
+            return disk::remove(&self.path);
         }
         let stored = Stored { version: VERSION, interfaces: interfaces.clone() };
         disk::replace(&self.path, &serde_json::to_vec(&stored)?)
@@ -59,4 +59,19 @@ fn read_interfaces(path: &Path) -> anyhow::Result<BTreeSet<String>> {
     let stored: Stored = serde_json::from_slice(&bytes)?;
     ensure!(stored.version == VERSION, "it has version {}, not {VERSION}", stored.version);
     Ok(stored.interfaces)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_somebody_removed_does_not_fail_the_withdrawal() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut record = Record::read(dir.path()).unwrap();
+        record.set(["eth0".into()].into()).unwrap();
+        std::fs::remove_file(&record.path).unwrap();
+        record.set(BTreeSet::new()).unwrap();
+        assert!(record.interfaces.is_empty());
+    }
 }
