@@ -21,7 +21,7 @@ pub use agent::{Agent, AgentReport, AgentState, Coverage};
 pub use backend::{Backend, Flows, Member, State};
 pub use machine::{Changes, Event, Pool, Serving, Settings};
 pub use passive::Handshakes;
-pub use picker::{Picked, Picker};
+pub use picker::{Picked, Picker, hash_address, hash_key};
 pub use probe::{KnownHealth, ProbeResult};
 pub use schedule::{Entry, FULL_SHARE, Schedule, ScheduleError, is_prime};
 pub use table::{NOBODY, SPLIT_SLOTS, TABLE_VERSION, Tables, split_table};

@@ -1,8 +1,11 @@
 //! Chooses backends in user space, by the same tables and rules as XDP.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use lb_common::hash::slot;
@@ -30,6 +33,18 @@ pub struct Picked {
     member: u16,
     endpoint: Endpoint,
     in_flight: Arc<AtomicU64>,
+}
+
+/// Every tier and client hashes a key this way, so that all choose the same backend for it.
+pub fn hash_key(key: &[u8]) -> u32 {
+    xxh3_64(key) as u32
+}
+
+pub fn hash_address(address: IpAddr) -> u32 {
+    match address {
+        IpAddr::V4(address) => hash_key(&address.octets()),
+        IpAddr::V6(address) => hash_key(&address.octets()),
+    }
 }
 
 impl Picker {
@@ -61,7 +76,7 @@ impl Picker {
     /// The schedulers that hash give one key one backend; the others ignore the key.
     /// `None` if nobody takes new flows.
     pub fn pick(&self, key: &[u8]) -> Option<Picked> {
-        self.pick_by_hash(xxh3_64(key) as u32)
+        self.pick_by_hash(hash_key(key))
     }
 
     /// Given a flow's hash, the schedulers that hash agree with XDP. A random one spreads

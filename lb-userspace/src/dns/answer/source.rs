@@ -11,10 +11,12 @@ use std::{
 
 use ipnet::IpNet;
 use lb_common::hash::slot;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Health, Regions, SharedOffer, Warming, family};
-use crate::config::dns::{Name, Policy};
+use crate::{
+    config::dns::{Name, Policy},
+    pool::hash_address,
+};
 
 /// What resolvers tell of a client (RFC 7871, 11.1), and so what counts as one client.
 const NETWORK_BITS: [u8; 2] = [24, 56];
@@ -94,18 +96,10 @@ impl Source {
             Policy::Client => {
                 let bits = NETWORK_BITS[family(client.address)];
                 scope = scope.max(bits);
-                slot(hash(IpNet::new_assert(client.address, bits).network()), count)
+                slot(hash_address(IpNet::new_assert(client.address, bits).network()), count)
             }
             _ => (supply.turns[wanted].fetch_add(1, Relaxed) % u64::from(count)) as u32,
         });
         Ok(Some((addresses, scope)))
     }
-}
-
-fn hash(network: IpAddr) -> u32 {
-    let hash = match network {
-        IpAddr::V4(network) => xxh3_64(&network.octets()),
-        IpAddr::V6(network) => xxh3_64(&network.octets()),
-    };
-    hash as u32
 }

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     config::http::{Key, Match, Wanted},
+    pool::{hash_address, hash_key},
     proxy::live::Route,
 };
 
@@ -72,14 +73,11 @@ impl<'a> KeyValue<'a> {
         bytes.filter(|bytes| !bytes.is_empty()).map_or(Self::Client(client), Self::Bytes)
     }
 
-    /// For bytes, the hash that `Pick` uses.
     pub fn pool_hash(&self) -> u32 {
-        let hash = match self {
-            Self::Bytes(bytes) => xxhash_rust::xxh3::xxh3_64(bytes),
-            Self::Client(IpAddr::V4(ip)) => xxhash_rust::xxh3::xxh3_64(&ip.octets()),
-            Self::Client(IpAddr::V6(ip)) => xxhash_rust::xxh3::xxh3_64(&ip.octets()),
-        };
-        hash as u32
+        match self {
+            Self::Bytes(bytes) => hash_key(bytes),
+            Self::Client(ip) => hash_address(*ip),
+        }
     }
 
     /// One IPv6 client has a whole /64 to choose from.
