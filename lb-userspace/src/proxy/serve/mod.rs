@@ -8,6 +8,7 @@ mod download;
 mod exchange;
 pub mod headers;
 mod hook;
+mod opening;
 mod request;
 mod routing;
 mod sticky;
