@@ -42,7 +42,7 @@ use crate::{
 };
 pub use duties::Duties;
 pub(crate) use program::pin_path;
-pub use program::tap;
+pub use program::{counters, tap};
 pub use stock::print;
 
 const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
@@ -141,11 +141,6 @@ pub async fn detach(settings: &Settings) -> Result<bool> {
 /// Whether an agent has set this host up. It may have stopped since.
 pub fn is_set_up(settings: &Settings) -> bool {
     Record::exists(&settings.state_dir)
-}
-
-/// The packets that arrived, by reason. `None` if no agent is set up here.
-pub fn counters(settings: &Settings) -> Result<Option<Vec<(&'static str, u64)>>> {
-    program::counters(settings)
 }
 
 fn reload(backend: &mut Backend, config: Config) -> Result<Config> {

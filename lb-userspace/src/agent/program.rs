@@ -93,6 +93,7 @@ pub fn open_pinned(settings: &Settings, name: &str) -> Result<MapData> {
     MapData::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))
 }
 
+/// The packets that arrived, by reason. `None` if no agent is set up here.
 pub fn counters(settings: &Settings) -> Result<Option<Vec<(&'static str, u64)>>> {
     if !pin_folder(&settings.pin_dir).exists() {
         return Ok(None);

@@ -25,7 +25,6 @@ pub struct Link {
     pub mtu: u32,
     pub is_up: bool,
     pub has_carrier: bool,
-    pub is_loopback: bool,
     pub kind: LinkKind,
     /// The bond, bridge or VRF that it belongs to.
     pub controller: Option<u32>,
@@ -85,7 +84,6 @@ impl Link {
             index: header.index,
             is_up: header.flags.contains(LinkFlags::Up),
             has_carrier: header.flags.contains(LinkFlags::LowerUp),
-            is_loopback: header.flags.contains(LinkFlags::Loopback),
             ..Self::default()
         };
         let (mut parent, mut parent_is_here, mut details) = (None, true, &[][..]);
