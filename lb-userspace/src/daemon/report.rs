@@ -1,14 +1,15 @@
 //! Answers to questions. Nothing here changes the state.
 
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 
-use super::{Daemon, Refusal, Selection, Tier};
+use super::{Daemon, Refusal, Selection, Tier, pools::unknown_pool};
 use crate::{
     api::proto::{GetReadinessRequest, Readiness, ServiceStatus, Status},
     config::{Keyword, Service},
     doctor::Findings,
+    observe::unix_ms,
 };
 
 /// How far a drain or a removal has come.
@@ -29,11 +30,10 @@ impl<T: Tier> Daemon<T> {
         let services = services
             .filter(|(_, service)| only.is_none_or(|pool| service.pools.contains_key(pool)))
             .map(|(name, service)| self.service_status(name, service));
-        let started = self.started.duration_since(UNIX_EPOCH).unwrap_or_default();
         let mut status = Status {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
-            started_unix_ms: started.as_millis() as u64,
+            started_unix_ms: unix_ms(self.started),
             withdrawn: self.withdrawn,
             services: services.collect(),
             pools: self.pools.status(only, &self.desired)?,
@@ -81,8 +81,7 @@ impl<T: Tier> Daemon<T> {
     /// Of every pool's backends, or of one's.
     pub fn examine(&self, only: Option<&str>) -> Result<BoxFuture<'static, Findings>, Refusal> {
         if let Some(name) = only.filter(|name| self.pools.get(name).is_none()) {
-            let message = format!("there is no pool {name:?}; `lodestone status` lists them");
-            return Err(Refusal::NotFound(message));
+            return Err(unknown_pool(name));
         }
         self.tier.examine(self.desired.config(), &self.pools, only)
     }

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use lb_common::{driver::Sender, hash::Flow, reason::Reason, wire::protocol};
+use lodestone::agent::reports::Slots;
 
 use crate::{
     balancer::Balancer,
@@ -98,7 +99,7 @@ fn play_backends(driver: &mut Driver, balancer: &mut Balancer, traffic: Traffic)
         };
         senders.push(Sender { address: backend.to_bits(), port: from.port().into() });
         let [client, vip] = ends(innermost(frame))?;
-        let slot = (Flow::new(client, vip, protocol::TCP).hash() >> 16) as u16;
+        let slot = Slots::of(&Flow::new(client, vip, protocol::TCP));
         slots.entry(backends[(position + 1) % backends.len()]).or_default().insert(slot);
         Ok(())
     })?;

@@ -18,6 +18,7 @@ use std::{
 };
 
 pub use follow::Checkpoint;
+pub use status::unknown_pool;
 use tracing::{info, warn};
 
 use crate::{

@@ -50,9 +50,9 @@ impl Pools {
         }
     }
 
-    /// For a balancer that takes over nothing, or remembers nothing.
-    /// Backends that it knew, or that an override removed,
-    /// may hold connections that came by another balancer. Their health is out of date.
+    /// For a balancer that takes over nothing, or remembers nothing. Backends that it knew, or that
+    /// an override removed, may hold connections that came by another balancer. Their health is out
+    /// of date.
     pub(in crate::daemon) fn recall_removed(
         &mut self,
         mut pools: Recollection,

@@ -130,6 +130,6 @@ impl Driven {
     }
 }
 
-pub(super) fn unknown_pool(name: &str) -> Refusal {
+pub fn unknown_pool(name: &str) -> Refusal {
     Refusal::NotFound(format!("there is no pool {name:?}; `lodestone status` lists them"))
 }
