@@ -101,9 +101,8 @@ fn is_in_listen(job: Job, pool: u16) -> bool {
 }
 
 /// Keeps a recorded flow with its backend. False if the flow needs a new entry.
-#[inline(always)]
+#[inline(never)]
 fn follow_entry(job: Job) -> bool {
-    forget();
     let packet = job.packet();
     let is_tcp = packet.flow.protocol == protocol::TCP.into();
     let is_syn = is_tcp && packet.is_error == 0 && tcp::opens(packet.ip.control);
@@ -137,9 +136,8 @@ fn follow_entry(job: Job) -> bool {
 
 /// Picks a backend for a flow with no usable entry, and records it. A flow that cannot
 /// be recorded stays with the slot's owner, where its later packets will look too.
-#[inline(always)]
+#[inline(never)]
 fn start_flow(job: Job) {
-    forget();
     let packet = job.packet();
     let is_tcp = packet.flow.protocol == protocol::TCP.into();
     let is_syn = is_tcp && packet.may_open != 0;

@@ -2,6 +2,7 @@
 //!
 //! Each stage works on the CPU's [`Packet`]. Those that most packets meet are inlined, because the
 //! kernel's mitigations can make a return cost 10 ns. They begin with `forget`, for the verifier's sake.
+//! The large ones stay calls, or Linux 6.1 would take six times as many steps to verify them.
 
 use aya_ebpf::{
     bindings::{xdp_action::*, xdp_md},
@@ -286,9 +287,8 @@ fn find_range<'a>(index: &'a Index, flow: &Flow) -> Option<&'a Entry> {
 }
 
 /// Sends the packet to its chosen backend by its listen's mode.
-#[inline(always)]
+#[inline(never)]
 fn send(ctx: *mut xdp_md, job: Job) -> Reason {
-    forget();
     let packet = job.packet();
     let reason = deliver(ctx, job);
     let arrives = matches!(reason, Reason::Forwarded | Reason::LocalBackend);

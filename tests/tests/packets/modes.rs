@@ -249,3 +249,9 @@ fn malformed_packets_are_counted_and_dropped() {
         }
     }
 }
+
+#[test]
+fn the_verifier_stays_far_below_its_limit_of_a_million_steps() {
+    let steps = Rig::new(&web(&[1])).wire().verifier_steps();
+    assert!(steps < 400_000, "{steps}");
+}

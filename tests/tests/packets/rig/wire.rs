@@ -104,6 +104,10 @@ impl Wire {
         self.slot_cache.iter().map(Shared::get).filter(|word| word.0 != 0).collect()
     }
 
+    pub fn verifier_steps(&self) -> u32 {
+        self.program.info().unwrap().verified_instruction_count().unwrap()
+    }
+
     pub fn jiffy(&self) -> u32 {
         self.run(&OTHER_FRAME);
         self.cpu().packet.get().jiffy
