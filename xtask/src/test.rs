@@ -15,7 +15,7 @@ const LAB_THREADS: &str = "--test-threads=6";
 /// Test programs that run side by side, so that one's last slow test leaves no core idle.
 const LANES: usize = 2;
 /// These start first.
-const LONGEST: &[&str] = &["fields", "fleet", "handoff"];
+const LONGEST: &[&str] = &["fields", "fleet", "handoff", "packets"];
 
 pub fn lint() -> Result<()> {
     say("Checking the formatting");
